@@ -1,0 +1,1 @@
+"""Prompts to run, and how their replies are scored."""
