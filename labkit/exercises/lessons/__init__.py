@@ -1,0 +1,1 @@
+"""One module per lesson: its solutions, its cases and its known wrong answers."""
