@@ -14,7 +14,7 @@ from labkit.errors import LabkitError
 
 # With a chat template around it, this is the shared prefix: about 45 tokens.
 SYSTEM_PROMPT = (
-    "You solve arithmetic word problems. Read the problem with care, then reply with only the number that "
+    "You solve arithmetic word problems. Read the whole problem with care, and then reply with only the number that "
     "answers it. Do not show your working, and write no words or units."
 )
 ANSWER_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
@@ -75,7 +75,7 @@ def _task(collection: Collection, table: Table) -> Task:
         else:
             problem = f"{body} {question}".strip()
             prompts.append([{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": problem}])
-            answers.append(numbers[0])
+            answers.append(numbers[0].removesuffix(".0"))
     if not prompts:
         raise LabkitError(
             f"{table.name} has no problem with one number as its answer. Give a copy of {collection.name}."

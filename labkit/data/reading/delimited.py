@@ -19,12 +19,12 @@ SAMPLE_CHARACTERS = 100_000  # under the csv module's limit for one cell
 
 
 def read_lines(name: str, text: str, options: ReadOptions) -> Table:
-    """One prompt a line."""
+    """One prompt a line. Spaces at its end are dropped: an editor does not show them."""
     first = text[: text.find("\n")].split("\t")
     has_header = len(first) > 1 and find_header({1: first}, options)
     if options.format is None and (has_header or options.delimiter):  # Excel saves TSV as .txt
         return read_delimited(name, text, options, "\t")
-    lines = ((n, line.removesuffix("\n")) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
+    lines = ((n, line.rstrip()) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
     return Table(name, ["prompt"], [Row(f"line {n}", {"prompt": line}) for n, line in limited(name, lines)])
 
 
@@ -33,7 +33,7 @@ def read_delimited(name: str, text: str, options: ReadOptions, usual: str) -> Ta
     if declared := re.match(r'"?sep=(.)"?(?=\n)', text):  # a first line that tells Excel the delimiter
         text, options = text[declared.end() :], replace(options, delimiter=options.delimiter or declared[1])
     delimiter = options.separator or _find_delimiter(text, options, usual)
-    grid = _parse(name, text, delimiter)
+    grid = _parse(name, text, delimiter, _is_spaced(text, delimiter, options))
     table = grid_table(name, grid, options, "line")
     header = find_header(grid, options) or 0
     for number, cells in grid.items():
@@ -54,7 +54,7 @@ def _find_delimiter(text: str, options: ReadOptions, usual: str) -> str:
         widths = [len(cells) for number, cells in grid.items() if number >= (header or 0)] or [0]
         even = min(widths) == max(widths)
         if not header:
-            return False, even, even and widths[0] > 1
+            return False, even and widths[0] > 1
         # Under a header of one column, the delimiter that splits no row keeps every prompt whole.
         return True, widths[0], even
 
@@ -67,10 +67,14 @@ def _sample(text: str, delimiter: str) -> Grid:
     return dict(islice(rows, SAMPLE_ROWS))
 
 
-def _parse(name: str, text: str, delimiter: str) -> Grid:
-    # People type "a, b". Spaces are dropped only if every row has them; otherwise they belong to a prompt.
-    lines = [line for line in text[:SAMPLE_CHARACTERS].split("\n") if delimiter in line.strip(delimiter)]
-    spaced = bool(lines) and all(delimiter + " " in line for line in lines)
+def _is_spaced(text: str, delimiter: str, options: ReadOptions) -> bool:
+    """Whether the header is typed as "a, b". If it is not, a space after a delimiter belongs to the prompt."""
+    header = find_header(_sample(text, delimiter), options)
+    line = text.split("\n", header)[header - 1] if header else ""
+    return delimiter + " " in line and not line.startswith(" ")
+
+
+def _parse(name: str, text: str, delimiter: str, spaced: bool) -> Grid:
     old_limit = csv.field_size_limit(MAX_BYTES)  # the default is shorter than a long prompt
     try:
         return _grid(name, text, delimiter=delimiter, skipinitialspace=spaced)

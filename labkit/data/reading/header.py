@@ -24,11 +24,13 @@ def find_header(grid: Grid, options: ReadOptions) -> int | None:
         return options.header_row if options.header_row in (0, *grid) else None
     names = set(map(fold, options.prompt_names))
     top = dict(islice(grid.items(), HEADER_SEARCH_ROWS))
-    naming = [n for n, cells in top.items() if any(fold(as_text(cell)) in names for cell in cells)]
-    # A lone cell that says "Prompts" may be only the title, so a wider row is tried first.
-    for number in sorted(naming, key=lambda n: filled(top[n]) == 1):
-        # A row as wide as this one just above would make this one data that happens to say "question".
-        if number - 1 not in top or filled(top[number - 1]) < filled(top[number]):
+    words = {number: {fold(as_text(cell)) for cell in cells} for number, cells in top.items()}
+    surest = fold(options.prompt_names[0])
+    # A lone cell that says "Prompts" may be only the title, so wider rows are tried first, and then "prompt" itself.
+    for number in sorted(top, key=lambda n: (filled(top[n]) == 1, filled(top[n]) == 1 and surest not in words[n])):
+        # Right under a row as wide as itself, a row is data that happens to say "question".
+        above = filled(top.get(number - 1, ()))
+        if names & words[number] and (above < filled(top[number]) or (above == 1 and surest in words[number])):
             return number
     return None
 
