@@ -1,0 +1,1 @@
+"""Where keys and values live. Every format answers to the verbs of `store.Store`."""

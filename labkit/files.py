@@ -1,0 +1,24 @@
+"""Writing a file so that a failure never leaves half of it."""
+
+import os
+import uuid
+from pathlib import Path
+
+from labkit.errors import LabkitError
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path = path.expanduser().resolve()
+    unfinished = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        if path.exists() and not path.is_file():
+            raise LabkitError(f"Cannot write {path}: it is not an ordinary file. Give a file name.")
+        with unfinished.open("wb") as file:
+            file.write(content)
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        raise LabkitError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    finally:
+        if unfinished.exists():
+            unfinished.unlink()

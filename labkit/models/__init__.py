@@ -1,0 +1,1 @@
+"""A transformers model, and what labkit knows about it."""

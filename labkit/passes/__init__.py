@@ -1,0 +1,1 @@
+"""One forward pass. Only this folder calls the transformers model."""
