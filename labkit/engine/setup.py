@@ -37,6 +37,9 @@ class Setup:
             raise LabkitError("The first argument must be a labkit.Model: use labkit.load or labkit.Model(hf_model).")
         if reason := decisions.conflict(options):
             raise LabkitError(reason)
+        for each in (model, options.draft):
+            if isinstance(each, Model):
+                each._refresh()
         decisions.check_model(model, options)
         self.model, self.options, self.remarks, self.recorder = model, options, decisions.Remarks(), Recorder()
         self.inputs = read_prompts(model, prompts)
@@ -47,9 +50,6 @@ class Setup:
         if live:
             decisions.check_sizes(model, live, options)
             decisions.check_gap(model, live, options)
-        for each in (model, options.draft):
-            if isinstance(each, Model):
-                each._refresh()
         decisions.decide(model, options, any(row.temperature for row in live), self.remarks)
         self._share(live)
         self.waves = plan_waves(live, options, self.prefix_length)

@@ -45,6 +45,11 @@ def onednn(layer: nn.Linear) -> Forward:
 KERNELS = {"torch": plain, "transposed": transposed, "onednn": onednn}
 
 
+def available() -> list[str]:
+    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+    return [name for name in KERNELS if name != "onednn" or has_onednn]
+
+
 class Kernels:
     """The replacement forwards of one model's linear layers."""
 
@@ -63,7 +68,7 @@ class Kernels:
         if kernel == "auto":
             self.winners = self.winners or self._measure()
             chosen = self.winners
-        elif self.layers and (kernel != "onednn" or _has_onednn()):
+        elif self.layers and kernel in available():
             chosen = [kernel] * len(TOKEN_COUNTS)
         else:
             raise LabkitError(f"kernel={kernel!r} needs float32 linear layers on a CPU that supports it. Use 'auto'.")
@@ -89,7 +94,7 @@ class Kernels:
         if size < WORTH_TUNING:
             return ["torch"] * len(TOKEN_COUNTS)
         sample = self.layers[: max(1, round(len(self.layers) * SAMPLE_BYTES / size))]
-        names = [name for name in KERNELS if name != "onednn" or (_has_onednn() and size <= LARGEST_COPY)]
+        names = [name for name in available() if name != "onednn" or size <= LARGEST_COPY]
         forwards = {name: [KERNELS[name](layer) for layer in sample] for name in names}
         winners = []
         for tokens in TOKEN_COUNTS:
@@ -111,7 +116,3 @@ def _is_replaceable(module: nn.Linear) -> bool:
         return False
     weight = module.weight
     return type(weight) is nn.Parameter and weight.device.type == "cpu" and weight.dtype == torch.float32
-
-
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")

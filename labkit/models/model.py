@@ -61,18 +61,6 @@ class Model:
         return [name for name, works in offered.items() if works]
 
     @property
-    def _vocabulary_size(self) -> int:
-        return self.hf.get_input_embeddings().weight.shape[0]
-
-    @property
-    def _windows(self) -> list[int | None]:
-        return traits.layer_windows(self._config)
-
-    @property
-    def _window(self) -> int | None:
-        return min(filter(None, self._windows), default=None)
-
-    @property
     def _hears(self) -> bool:
         return self._config.model_type == "whisper"
 
@@ -129,8 +117,11 @@ class Model:
                 raise
 
     def _refresh(self) -> None:
-        """Once a run, since walking the tree of modules costs as much as computing a layer."""
+        """What every pass needs is looked up once a run. The model's owner may have changed it since the last."""
         self._submodules = list(self.hf.modules())
+        self._vocabulary_size: int = self.hf.get_input_embeddings().weight.shape[0]
+        self._windows = traits.layer_windows(self._config)
+        self._window = min(filter(None, self._windows), default=None)
 
     def __repr__(self) -> str:
         return f"Model({self.name}, {self.device.type}, {str(self.dtype).removeprefix('torch.')})"

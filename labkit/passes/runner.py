@@ -102,7 +102,7 @@ class Runner:
         return [part for part in parts if part]
 
     def _forward(self, step: Pass, lanes: list[Lane]) -> torch.Tensor:
-        model, device = self.model, self.model.device
+        model, device = self.model, self.store.device
         for feed, lane in zip(step.feeds, lanes, strict=True):
             self.store.extend(lane, feed.count)
         slots = put([slot for f, lane in zip(step.feeds, lanes, strict=True) for slot in lane.slots[f.start :]], device)

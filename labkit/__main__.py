@@ -1,0 +1,3 @@
+from labkit.cli.main import main
+
+raise SystemExit(main())

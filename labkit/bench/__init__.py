@@ -1,0 +1,1 @@
+"""`labkit bench`: labkit against transformers, side by side in one process."""

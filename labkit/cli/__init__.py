@@ -1,0 +1,1 @@
+"""The `labkit` command: one module for each of its verbs."""
