@@ -44,7 +44,9 @@ def chunks(inputs: Inputs) -> Iterator[str]:
 
 def compilation(inputs: Inputs) -> Iterator[str]:
     model = inputs.model()
-    work = partial(generate, model, inputs.random_task(1, 0, (40, 40), 64).prompts, max_new_tokens=64, eos_token_id=None)
+    work = partial(
+        generate, model, inputs.random_task(1, 0, (40, 40), 64).prompts, max_new_tokens=64, eos_token_id=None
+    )
     yield f"One row, 64 tokens, static cache; {model}"
     first = _whole(work(compile=True))
     yield f"  the first decode pass, which compiles: {first.trace[1].seconds:.1f} s"

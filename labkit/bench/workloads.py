@@ -10,11 +10,9 @@ from labkit.data import builtin
 from labkit.data.task import Task
 from labkit.engine.generate import generate
 from labkit.engine.prompts import read_prompts
-from labkit.models.loading import CPU_MODEL, GPU_MODEL
 from labkit.models.model import Model
+from labkit.models.names import CPU_MODEL, CPU_TARGET, GPU_MODEL, WHISPER_DRAFT
 from labkit.passes.encoder import SAMPLE_RATE
-
-CPU_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 class Entries:
@@ -116,7 +114,7 @@ def open_ended(inputs: Inputs) -> list[Race]:
 
 
 def whisper(inputs: Inputs) -> list[Race]:
-    model, draft, wave = inputs.model("openai/whisper-small"), inputs.draft("openai/whisper-tiny"), inputs.speech()
+    model, draft, wave = inputs.model("openai/whisper-small"), inputs.draft(WHISPER_DRAFT), inputs.speech()
     settings = {"language": "en", "task": "transcribe", "max_new_tokens": 200}
     ours, theirs = partial(generate, model, [wave], **settings), partial(peers.transcribe, model, wave, **settings)
     contenders = [

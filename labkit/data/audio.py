@@ -38,7 +38,9 @@ def _read_file(path: Path, longest: float) -> tuple[np.ndarray, int]:
     except OSError as error:
         raise LabkitError(f"Cannot read the audio file {str(path)!r:.200}: {error.strerror}. Check the path.") from None
     except soundfile.SoundFileError:
-        raise LabkitError(f"{path.name} is corrupt, or is not WAV, FLAC, OGG or MP3 audio. Convert it to WAV.") from None
+        raise LabkitError(
+            f"{path.name} is corrupt, or is not WAV, FLAC, OGG or MP3 audio. Convert it to WAV."
+        ) from None
 
 
 def _mono(audio: Any, name: str) -> np.ndarray:

@@ -24,35 +24,35 @@ SHORT_QUESTIONS = (
 )
 LONG_TOPICS = ("a lighthouse", "a lost glove", "the first snow", "a slow train", "an old map", "a paper boat")
 FUNCTIONS = (
-    '''def total_price({name}, tax_rate):
+    """def total_price({name}, tax_rate):
     total = 0
     for item in {name}:
         if item.in_stock and item.quantity > 0:
             total += item.price * item.quantity
     discount = 0.1 if len({name}) > 10 else 0.0
-    return round(total * (1 - discount) * (1 + tax_rate), 2)''',
-    '''def count_words({name}, min_length):
+    return round(total * (1 - discount) * (1 + tax_rate), 2)""",
+    """def count_words({name}, min_length):
     counts = dict()
     for line in {name}:
         for word in line.lower().split():
             if len(word) >= min_length:
                 counts[word] = counts.get(word, 0) + 1
-    return sorted(counts.items(), key=lambda pair: -pair[1])''',
-    '''def moving_average({name}, window):
+    return sorted(counts.items(), key=lambda pair: -pair[1])""",
+    """def moving_average({name}, window):
     if window <= 0:
         raise ValueError("window must be positive")
     averages = []
     for start in range(len({name}) - window + 1):
         averages.append(sum({name}[start:start + window]) / window)
-    return averages''',
-    '''def merge_ranges({name}):
+    return averages""",
+    """def merge_ranges({name}):
     merged = []
     for low, high in sorted({name}):
         if merged and low <= merged[-1][1]:
             merged[-1] = (merged[-1][0], max(merged[-1][1], high))
         else:
             merged.append((low, high))
-    return merged''',
+    return merged""",
 )
 RENAMES = (("data", "values"), ("xs", "entries"))
 
@@ -88,13 +88,13 @@ def uneven_requests(rows: int = 8, long_share: float = 0.25, seed: int = 0) -> T
         else f"{SHORT_QUESTIONS[i % len(SHORT_QUESTIONS)]} Answer in one short sentence."
         for i in range(rows)
     ]
-    return Task("Uneven requests", _chats(requests), source=SOURCE.format(seed=seed), max_new_tokens=32)
+    return Task("Uneven requests", requests, source=SOURCE.format(seed=seed), max_new_tokens=32).as_chats()
 
 
 def stories(rows: int = 1) -> Task:
     """Open-ended text, which is hard to guess."""
     requests = [f"Write a long story about {LONG_TOPICS[i % len(LONG_TOPICS)]}." for i in range(rows)]
-    return Task("Stories", _chats(requests), source="built into labkit", max_new_tokens=64)
+    return Task("Stories", requests, source="built into labkit", max_new_tokens=64).as_chats()
 
 
 def code_edits(rows: int = 1) -> Task:
@@ -103,9 +103,15 @@ def code_edits(rows: int = 1) -> Task:
     for i in range(rows):
         old, new = RENAMES[i // len(FUNCTIONS) % len(RENAMES)]
         code = FUNCTIONS[i % len(FUNCTIONS)].format(name=old)
-        requests.append(f"Rename `{old}` to `{new}` in this function. Reply with the code only.\n\n```python\n{code}\n```")
-    return Task("Code edits", _chats(requests), source="built into labkit", max_new_tokens=96)
+        requests.append(
+            f"Rename `{old}` to `{new}` in this function. Reply with the code only.\n\n```python\n{code}\n```"
+        )
+    return Task("Code edits", requests, source="built into labkit", max_new_tokens=96).as_chats()
 
 
-def _chats(requests: list[str]) -> list[list[dict[str, str]]]:
-    return [[{"role": "user", "content": request}] for request in requests]
+def tiny_prompts(prefix: bool = False) -> Task:
+    """Three prompts so short that a picture can show every token."""
+    opening = "Quick facts for children:" if prefix else ""
+    endings = ("The capital of France is", "One, two,", "The opposite of very hot is very")
+    prompts = [f"{opening} {ending}".strip() for ending in endings]
+    return Task("Tiny prompts", prompts, source="built into labkit", max_new_tokens=3)

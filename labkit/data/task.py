@@ -46,6 +46,16 @@ class Task:
         n = self._at_most(n)
         return self._select([i * len(self) // n for i in range(n)])
 
+    def as_chats(self) -> "Task":
+        """Each text prompt as a user's message, which is what an instruction-tuned model expects."""
+        chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in self.prompts]
+        return replace(self, prompts=chats)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options of `generate` that suit these prompts."""
+        return {"max_new_tokens": self.max_new_tokens, "stop": list(self.stop)}
+
     def __add__(self, other: "Task") -> "Task":
         """Every row of both tasks, with the larger token limit and the stop strings of both."""
         if not isinstance(other, Task):

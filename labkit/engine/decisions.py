@@ -20,30 +20,6 @@ class Remarks:
     lossy: list[str] = field(default_factory=list)
 
 
-def conflict(options: Options) -> str | None:
-    """Why these options do not go together on any model, or None if they do."""
-    o, beams = options, options.num_beams > 1
-    temperatures = o.temperature if isinstance(o.temperature, list) else [o.temperature]
-    samples = any(temperatures) or (o.temperature is None and bool(o.top_k or o.top_p))
-    rules = [
-        (o.cache == "none" and (o.share_prefix or o.prefix), "A shared prefix lives in the cache: choose a cache."),
-        (o.cache == "none" and o.chunk_size, "A chunk leaves its keys in the cache for the next: choose a cache."),
-        (o.prefix and o.share_prefix is False, "A stored prefix is a shared one: leave out share_prefix=False."),
-        (o.window and o.cache not in (None, "sliding"), "window belongs to cache='sliding': choose that cache."),
-        (o.sink_tokens and not o.window, "sink_tokens stay in view of a forced window: give window too."),
-        (o.window and o.prefix, "A stored prefix was computed without the forced window: leave out one of them."),
-        (o.cache_capacity and o.cache not in (None, "static"), "Only cache='static' has a fixed cache_capacity."),
-        (o.compile and (o.cache not in (None, "static") or o.window), "compile needs fixed shapes: use cache='static'."),
-        (o.compile and o.layout in ("packed", "gap"), "compile needs a fixed rectangle: use layout='padded'."),
-        (o.compile and o.kernel not in ("auto", "torch"), "compile picks its own kernels: leave out kernel."),
-        (beams and o.draft is not None, "A draft guesses one continuation and beams keep several: use one of them."),
-        (beams and samples, "Beam search does not sample: leave out temperature, top_k and top_p, or num_beams."),
-        (beams and o.on_token, "The best beam is only known at the end, so it cannot stream: leave out on_token."),
-        (o.draft is None and (o.draft_tokens or o.draft_schedule), "draft_tokens and draft_schedule need a draft."),
-    ]
-    return next((reason for broken, reason in rules if broken), None)
-
-
 def check_model(model: Model, options: Options) -> None:
     """Refusals that the configs alone decide."""
     draft = options.draft
@@ -84,7 +60,10 @@ def check_sizes(model: Model, rows: list[Row], options: Options) -> None:
             raise LabkitError(f"A prompt is longer than {why} ({limit} tokens for {each.name}). Shorten it.")
     if options.cache_capacity and longest.slots_needed > options.cache_capacity:
         raise LabkitError(f"{needs}, which takes {longest.slots_needed} slots. Raise cache_capacity to that.")
-    if options.token_budget and (size := max(max(r.prompt_length, r.source_length) for r in rows)) > options.token_budget:
+    if (
+        options.token_budget
+        and (size := max(max(r.prompt_length, r.source_length) for r in rows)) > options.token_budget
+    ):
         raise LabkitError(f"A prompt of {size} tokens is past token_budget={options.token_budget}. Raise the budget.")
 
 

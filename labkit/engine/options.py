@@ -6,9 +6,8 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from labkit.caches.prefix import Prefix
+import labkit  # its classes load on first use, so the command line can check options without torch
 from labkit.errors import LabkitError, unknown
-from labkit.models.model import Model
 
 CHOICES = {
     "layout": ("equal_length", "padded", "gap", "packed"),
@@ -47,7 +46,7 @@ class Options:
     # Batching
     layout: str | None = None
     share_prefix: bool | None = None
-    prefix: Prefix | None = None
+    prefix: "labkit.Prefix | None" = None
     drop_finished: bool = True
     continuous: bool | None = None
     sort: bool = True
@@ -120,7 +119,37 @@ def parse(given: dict[str, Any]) -> Options:
             values[name] = [_checked(name, item) for item in value]
         else:
             values[name] = _checked(name, value)
-    return Options(**values)
+    options = Options(**values)
+    if reason := _conflict(options):
+        raise LabkitError(reason)
+    return options
+
+
+def _conflict(options: Options) -> str | None:
+    """Why these options do not go together on any model, or None if they do."""
+    o, beams = options, options.num_beams > 1
+    temperatures = o.temperature if isinstance(o.temperature, list) else [o.temperature]
+    samples = any(temperatures) or (o.temperature is None and bool(o.top_k or o.top_p))
+    rules = [
+        (o.cache == "none" and (o.share_prefix or o.prefix), "A shared prefix lives in the cache: choose a cache."),
+        (o.cache == "none" and o.chunk_size, "A chunk leaves its keys in the cache for the next: choose a cache."),
+        (o.prefix and o.share_prefix is False, "A stored prefix is a shared one: leave out share_prefix=False."),
+        (o.window and o.cache not in (None, "sliding"), "window belongs to cache='sliding': choose that cache."),
+        (o.sink_tokens and not o.window, "sink_tokens stay in view of a forced window: give window too."),
+        (o.window and o.prefix, "A stored prefix was computed without the forced window: leave out one of them."),
+        (o.cache_capacity and o.cache not in (None, "static"), "Only cache='static' has a fixed cache_capacity."),
+        (
+            o.compile and (o.cache not in (None, "static") or o.window),
+            "compile needs fixed shapes: use cache='static'.",
+        ),
+        (o.compile and o.layout in ("packed", "gap"), "compile needs a fixed rectangle: use layout='padded'."),
+        (o.compile and o.kernel not in ("auto", "torch"), "compile picks its own kernels: leave out kernel."),
+        (beams and o.draft is not None, "A draft guesses one continuation and beams keep several: use one of them."),
+        (beams and samples, "Beam search does not sample: leave out temperature, top_k and top_p, or num_beams."),
+        (beams and o.on_token, "The best beam is only known at the end, so it cannot stream: leave out on_token."),
+        (o.draft is None and (o.draft_tokens or o.draft_schedule), "draft_tokens and draft_schedule need a draft."),
+    ]
+    return next((reason for broken, reason in rules if broken), None)
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -148,14 +177,17 @@ def _checked(name: str, value: Any) -> Any:
     elif name == "language":
         require(isinstance(value, str), "a name or a code such as 'en'")
     elif name == "prefix":
-        require(isinstance(value, Prefix), "the result of labkit.prefill")
+        require(isinstance(value, labkit.Prefix), "the result of labkit.prefill")
     elif name == "logits_processors":
         require(isinstance(value, list | tuple) and all(map(callable, value)), "a list of logits processors")
     elif name == "draft":
         if isinstance(value, str) and value != "lookup":
             raise LabkitError(f"Unknown draft {value!r}. Use 'lookup', or a model from labkit.load.")
         is_function = callable(value) and not hasattr(value, "forward")
-        require(isinstance(value, str | Model) or is_function, "a labkit.Model, 'lookup' or a function")
+        require(
+            isinstance(value, str) or is_function or isinstance(value, labkit.Model),
+            "a labkit.Model, 'lookup' or a function",
+        )
     elif name == "stop":
         if isinstance(value, list | tuple) and any(isinstance(item, list | tuple) for item in value):
             return [_stop_strings(item) for item in value]
@@ -177,4 +209,4 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if value is None or isinstance(value, str | int | float):
         return value
-    return value.name if isinstance(value, Model) else getattr(value, "__name__", type(value).__name__)
+    return value.name if isinstance(value, labkit.Model) else getattr(value, "__name__", type(value).__name__)

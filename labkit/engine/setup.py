@@ -35,8 +35,6 @@ class Setup:
     def __init__(self, model: Model, prompts: Any, options: Options) -> None:
         if not isinstance(model, Model):
             raise LabkitError("The first argument must be a labkit.Model: use labkit.load or labkit.Model(hf_model).")
-        if reason := decisions.conflict(options):
-            raise LabkitError(reason)
         for each in (model, options.draft):
             if isinstance(each, Model):
                 each._refresh()

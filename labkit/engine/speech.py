@@ -50,5 +50,7 @@ class Speech:
         code = language.lower().strip("<|>")
         token = f"<|{TO_LANGUAGE_CODE.get(code, code)}|>"
         if token not in self.languages:
-            raise unknown("language", language, [n for n, c in TO_LANGUAGE_CODE.items() if f"<|{c}|>" in self.languages])
+            raise unknown(
+                "language", language, [n for n, c in TO_LANGUAGE_CODE.items() if f"<|{c}|>" in self.languages]
+            )
         return self.languages[token]

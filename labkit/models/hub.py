@@ -1,12 +1,15 @@
 """The Hugging Face Hub: fetching a model's files, and saying what went wrong."""
 
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from tqdm import tqdm
 
 from labkit.errors import LabkitError
 
+FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"]
 PATIENCE = 10  # seconds for the Hub's first answer; without a network it fails at once
 
 
@@ -38,6 +41,27 @@ def is_downloaded(name: str) -> bool:
         return isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
     except HFValidationError:
         return False
+
+
+def download(name: str) -> int:
+    """Fetch what `load` needs of one of the lessons' models, and return its size in bytes."""
+    online = check_reachable(name)
+    weights = hub.try_to_load_from_cache(name, "model.safetensors")
+    if not isinstance(weights, str):
+        try:
+            hub.snapshot_download(name, allow_patterns=FILES, ignore_patterns="*/*", local_files_only=not online)
+            weights = hub.hf_hub_download(name, "model.safetensors", local_files_only=True)
+        except Exception as error:
+            raise explain(name, error) from error
+    elif online:  # the small files may be missing after an interrupted download; they need no bar
+        hub.snapshot_download(name, allow_patterns=FILES, ignore_patterns="*/*", tqdm_class=_Silent)
+    return Path(weights).stat().st_size
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        super().__init__(*args, **kwargs | {"disable": True})
 
 
 def explain(source: str, error: BaseException) -> LabkitError:

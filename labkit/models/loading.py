@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,10 @@ from transformers.utils import logging
 
 from labkit.devices import is_out_of_memory
 from labkit.errors import LabkitError, unknown
-from labkit.models.hub import check_reachable, explain
+from labkit.models.hub import check_reachable, explain, is_downloaded
 from labkit.models.model import Model, can_flash
+from labkit.models.names import CPU_MODEL, GPU_MODEL
 
-CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 ATTENTIONS = ("eager", "sdpa", "flash_attention_2")
 
@@ -41,7 +40,7 @@ def load(
     source = os.path.expanduser(name) if name is not None else GPU_MODEL if place.type == "cuda" else CPU_MODEL
     common = {"trust_remote_code": trust_remote_code, "local_files_only": not check_reachable(source)}
     try:
-        with _quietly():
+        with _quietly() if common["local_files_only"] or is_downloaded(source) else nullcontext():
             config = transformers.AutoConfig.from_pretrained(source, **common)
             spread = {"device_map": "auto"} if device == "auto" else {}
             hf_model = _auto_class(config).from_pretrained(
@@ -95,7 +94,7 @@ def _tokenizer(source: str, common: dict[str, Any]) -> Any:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Without the bar for reading weights from disk, which would land in every notebook."""
+    """A download deserves a progress bar. Reading from disk does not, and its bar would land in every notebook."""
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:

@@ -94,7 +94,9 @@ def attend_fused(
     rows, heads, width, _ = q.shape
     key_heads = keys.shape[1]
     if width == 1:  # the query heads that share a key head pose as extra tokens, so its keys are read once
-        out = F.scaled_dot_product_attention(q.reshape(rows, key_heads, -1, q.shape[-1]), keys, values, mask, scale=scale)
+        out = F.scaled_dot_product_attention(
+            q.reshape(rows, key_heads, -1, q.shape[-1]), keys, values, mask, scale=scale
+        )
         return out.reshape(rows, heads, 1, -1)
     if heads != key_heads and not q.is_cpu:  # a GPU's fused kernels cannot take both a mask and shared heads
         keys, values = (x.repeat_interleave(heads // key_heads, dim=1) for x in (keys, values))

@@ -61,7 +61,9 @@ class Probe:
         except Exception as failure:  # whatever the model raises, it cannot run this way
             if is_out_of_memory(failure):
                 raise
-            return str(failure) if isinstance(failure, NotImplementedError) else f"it fails with {type(failure).__name__}"
+            return (
+                str(failure) if isinstance(failure, NotImplementedError) else f"it fails with {type(failure).__name__}"
+            )
         if layout == "equal_length" and not self.problems:
             allowed = BROKEN.get(self.model.dtype, 0.2)
             self.noise = error if error <= allowed else 0.0

@@ -27,9 +27,7 @@ def place_pads(step: Pass, prefix_length: int, min_columns: int = 0) -> None:
 
 def bridge(step: Pass, lanes: list[Lane], store: Store, slots: torch.Tensor, fixed_shape: bool) -> Bridge:
     width = step.width
-    real = [
-        row * width + column for row, feed in enumerate(step.feeds) for column in range(width - feed.count, width)
-    ]
+    real = [row * width + column for row, feed in enumerate(step.feeds) for column in range(width - feed.count, width)]
     if fixed_shape or any(feed.pads for feed in step.feeds):
         # A pad column has no keys of its own. It reads any slot, and the mask hides it.
         tables = [

@@ -107,7 +107,10 @@ class Runner:
             self.store.extend(lane, feed.count)
         slots = put([slot for f, lane in zip(step.feeds, lanes, strict=True) for slot in lane.slots[f.start :]], device)
         compiled = self.compiled if step.width == 1 else None
-        inputs: dict[str, Any] = {"input_ids": put(step.input_ids, device), "position_ids": put(step.position_ids, device)}
+        inputs: dict[str, Any] = {
+            "input_ids": put(step.input_ids, device),
+            "position_ids": put(step.position_ids, device),
+        }
         if self.role == "draft":  # the target's table may be the larger one; a wrong id only costs a bad guess
             inputs["input_ids"] = inputs["input_ids"].clamp(max=model._vocabulary_size - 1)
         if step.packed:

@@ -30,7 +30,7 @@ class Comparison:
             if index is not None:
                 text += f"; first difference: row {row}, token {index}"
                 break
-        return f"{text}; drift {f'under {ROUNDING}' if self.drift < ROUNDING else f'{self.drift:.3f}'}"
+        return f"{text}; drift {f'under {ROUNDING}' if self.drift < ROUNDING else f'{self.drift:.2g}'}"
 
 
 def common_length(first: list[int], second: list[int]) -> int:

@@ -1,0 +1,40 @@
+"""Run notebooks on a CPU and save them as readers should find them: `python .ci/save_notebooks.py notebooks/*.ipynb`."""
+
+import base64
+import io
+import os
+import sys
+import time
+
+import nbformat
+from nbclient import NotebookClient
+from PIL import Image
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+
+def smaller(png: str) -> str:
+    buffer = io.BytesIO()
+    image = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(buffer, "png", optimize=True)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def save(path: str) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, record_timing=False, store_widget_state=False, coalesce_streams=True).execute()
+    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
+    for cell in notebook.cells:
+        for data in (output.data for output in cell.get("outputs", []) if "data" in output):
+            data.pop(WIDGET_VIEW, None)  # without a kernel it shows an error; the picture beside it shows instead
+            if "image/png" in data:
+                data["image/png"] = smaller(data["image/png"])
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    os.environ["LABKIT_DEVICE"] = "cpu"
+    for path in sys.argv[1:]:
+        started = time.perf_counter()
+        save(path)
+        print(f"{path}: {time.perf_counter() - started:.0f} s", flush=True)

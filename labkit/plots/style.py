@@ -1,0 +1,82 @@
+"""One look for every picture. Colours are tints of Okabe and Ito's palette, and each comes with a second cue."""
+
+import io
+from functools import cache
+from typing import Any
+
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.text import Text
+
+WIDTH = 9.6  # inches: a notebook's column on a laptop
+INK, FAINT, WRONG = "#222222", "#6b6b6b", "#d55e00"
+BLUE, ORANGE, GREEN, PURPLE, GREY, RED = "#9fd2f1", "#f5cd73", "#8fd8bf", "#e3b6cf", "#dddddd", "#eba575"
+SERIES = (("#0072b2", "o", "-"), ("#d55e00", "s", "--"), ("#009e73", "^", "-."), ("#cc79a7", "D", ":"))
+FILLS = ((BLUE, ""), (ORANGE, "//"), (GREEN, ".."), (PURPLE, "xx"), (GREY, "\\\\"))
+FALLBACK_FONTS = ("Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "Segoe UI Emoji", "Noto Emoji", "Symbola")
+
+
+class Picture(Figure):
+    """A figure that shows itself in a notebook. pyplot never hears of it, so none piles up."""
+
+    def __init__(self, height: float, layout: Any = "constrained") -> None:
+        super().__init__(figsize=(WIDTH, height), dpi=100, facecolor="white", layout=layout)
+
+    def png(self) -> bytes:
+        for text in self.findobj(Text):
+            text.set_parse_math(False)  # a prompt's "$x^$" is text, not a formula
+            if not text.get_text().isascii():
+                text.set_fontfamily(_fonts())
+                text.set_text(drawable(text.get_text()))
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=100, metadata={"Software": None})
+        return buffer.getvalue()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return {"image/png": self.png(), "text/plain": repr(self)}
+
+    def __repr__(self) -> str:
+        return "<picture>"
+
+
+def tidy(axes: Axes, title: str = "", x: str = "", y: str = "") -> None:
+    axes.set_title(title, loc="left", fontsize=10, color=INK)
+    axes.set_xlabel(x, fontsize=9)
+    axes.set_ylabel(y, fontsize=9)
+    axes.tick_params(labelsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def fill(colour: str, hatch: str = "") -> dict[str, Any]:
+    return {"facecolor": colour, "hatch": hatch, "edgecolor": FAINT, "linewidth": 0.5}
+
+
+def legend(picture: Picture, fills: dict[str, tuple[str, str]]) -> None:
+    handles = [Patch(label=name, **fill(*look)) for name, look in fills.items()]
+    picture.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, fontsize=9)
+
+
+def token_text(labels: dict[int, str], token: int, room: int = 7) -> str:
+    """A token as it fits a cell, with its spaces and line breaks made visible."""
+    text = labels.get(token, str(token)).replace(" ", "·").replace("\n", "↵").replace("\t", "→")
+    text = drawable(text.replace("<|", "<").replace("|>", ">"))
+    return text if len(text) <= room else text[: room - 1] + "…"
+
+
+def drawable(text: str) -> str:
+    """A character that no installed font has is shown by its code, which says more than an empty box."""
+    return "".join(c if c == "\n" or (c.isprintable() and _has_glyph(c)) else f"U+{ord(c):X}" for c in text)
+
+
+@cache
+def _fonts() -> list[str]:
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    return ["DejaVu Sans", *(name for name in FALLBACK_FONTS if name in installed)]
+
+
+@cache
+def _has_glyph(character: str) -> bool:
+    fonts = (font_manager.get_font(font_manager.findfont(name)) for name in _fonts())
+    return any(font.get_char_index(ord(character)) for font in fonts)

@@ -1,0 +1,70 @@
+"""The smallest real models, against transformers' own generate()."""
+
+import pytest
+import torch
+
+import labkit
+from labkit.bench import peers
+from labkit.data import builtin
+from labkit.data.audio import read_audio
+from labkit.data.speech import synthetic_clips, word_error_rate
+from labkit.data.word_problems import asdiv
+from labkit.models.names import GPT2, WHISPER_DRAFT
+
+pytestmark = pytest.mark.checkpoint
+
+
+def test_word_problems_get_generates_tokens(smol, shared_data):
+    run = labkit.generate(smol, asdiv(shared_data / "asdiv.jsonl").spread(4).prompts, max_new_tokens=5)
+    assert run.token_ids == peers.generate(smol, run.prompt_ids, 1, **peers.greedy(smol, 5))
+    assert run.layout == "packed" and 40 <= run.trace[0].tokens_computed <= 50
+
+
+def test_the_built_in_task_is_neither_too_easy_nor_too_hard(smol):
+    task = builtin.stock_questions(48)
+    assert 0.3 <= task.score(labkit.generate(smol, task.prompts, **task.options)).rate <= 0.9
+
+
+def test_the_same_text_at_every_chunk_size(smol):
+    prompts = ["def hello_world():" * 20]
+    whole = labkit.generate(smol, prompts, max_new_tokens=8)
+    assert whole.token_ids == peers.generate(smol, whole.prompt_ids, 1, **peers.greedy(smol, 8))
+    for size, remainder in ((8, "short"), (16, "single"), (55, "short"), (128, "short")):
+        run = labkit.generate(smol, prompts, max_new_tokens=8, chunk_size=size, chunk_remainder=remainder)
+        assert run.texts == whole.texts
+
+
+def test_gpt2():
+    model = labkit.load(GPT2)
+    run = labkit.generate(model, builtin.tiny_prompts(prefix=True).prompts, max_new_tokens=6)
+    assert run.token_ids == peers.generate(model, run.prompt_ids, 1, **peers.greedy(model, 6))
+    assert run.texts == [model.tokenizer.decode(row) for row in run.token_ids]
+
+
+def test_t5():
+    model = labkit.load("google/flan-t5-small")
+    run = labkit.generate(
+        model, ["Translate to German: Good morning.", "Is ice cold?"], max_new_tokens=12, draft="lookup"
+    )
+    theirs = [model.hf.generate(torch.tensor([ids]), max_new_tokens=12)[0] for ids in run.prompt_ids]
+    assert run.token_ids == [row[1:].tolist() for row in theirs]
+    assert run.texts == model.tokenizer.batch_decode(theirs, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    return labkit.load(WHISPER_DRAFT)
+
+
+def test_whisper_on_our_clips(whisper):
+    task = synthetic_clips()
+    run = labkit.generate(whisper, task.prompts[1:])
+    assert word_error_rate(task.answers[1:], run.texts) < 0.3
+    assert whisper.tokenizer.decode(run.prompt_ids[0]) == "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+
+
+def test_whisper_transcribes_real_speech_as_transformers_does(whisper, shared_data):
+    paths = sorted((shared_data / "ljspeech").glob("*.wav"))
+    run = labkit.generate(whisper, paths, language="en", task="transcribe", draft="lookup")
+    theirs = [peers.transcribe(whisper, read_audio(path, 16000), language="en", task="transcribe")[0] for path in paths]
+    assert len(paths) == 8 and run.texts == whisper.tokenizer.batch_decode(theirs, skip_special_tokens=True)

@@ -1,0 +1,131 @@
+"""Every family against the row alone. `python -m tests.test_families` writes the table in docs/models.md."""
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import labkit
+from labkit import LabkitError
+from tests.conftest import ROOT
+from tests.tiny import FAMILIES, UNLISTED, VOCAB, alone, assert_exact, build, randomised, tiny, with_prefix
+
+PAGE, MARK = ROOT / "docs" / "models.md", "<!-- the table below is written by `python -m tests.test_families` -->\n"
+COLUMNS = {
+    "equal_length": {"layout": "equal_length"},
+    "padded": {"layout": "padded"},
+    "gap": {"layout": "gap"},
+    "packed": {"layout": "packed"},
+    "paged cache": {"cache": "paged", "block_size": 4},
+    "sliding cache": {"cache": "sliding"},
+    "draft": {"draft": "lookup", "draft_tokens": 3},
+}
+
+
+def support(family):
+    cells = []
+    for name, options in COLUMNS.items():
+        try:
+            run = assert_exact(tiny(family), with_prefix(8, 1, 7, 3, 3), 6, share_prefix=True, chunk_size=3, **options)
+            cells.append("exact" if options.get("layout", run.layout) == run.layout else f"exact, as {run.layout}")
+        except LabkitError:
+            cells.append("no window" if name == "sliding cache" else "refused")
+    return cells
+
+
+def line(cells):
+    return "| " + " | ".join(cells) + " |\n"
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *UNLISTED])
+def test_each_family_is_exact_as_the_docs_say(family):
+    cells = support(family)
+    assert cells[3].startswith("exact") and (cells[1] == "exact" or family == "bart")
+    if transformers.__version__ in PAGE.read_text():  # other versions are as exact, but fall back in other places
+        assert line([family, *cells]) in PAGE.read_text()
+
+
+@st.composite
+def switches(draw):
+    options = {
+        "layout": draw(st.sampled_from([None, "equal_length", "padded", "gap", "packed"])),
+        "cache": draw(st.sampled_from([None, "none", "dynamic", "static", "paged", "sliding"])),
+        "drop_finished": draw(st.booleans()),
+        "continuous": draw(st.booleans()),
+        "sort": draw(st.booleans()),
+        "max_rows": draw(st.sampled_from([None, 1, 2, 3])),
+        "token_budget": draw(st.sampled_from([None, 40])),
+        "pass_tokens": draw(st.sampled_from([None, 6])),
+        "block_size": draw(st.integers(1, 5)),
+        "eos_token_id": draw(st.lists(st.integers(0, VOCAB - 1), max_size=6)),
+        "draft": draw(st.sampled_from([None, "lookup", "self", "other"])),
+    }
+    if options["cache"] != "none":
+        options["share_prefix"] = draw(st.booleans())
+        options["chunk_size"] = draw(st.sampled_from([None, 1, 3, 8]))
+        options["chunk_remainder"] = draw(st.sampled_from(["short", "single"]))
+    if options["draft"]:
+        options["draft_tokens"] = draw(st.integers(1, 4))
+        options["draft_schedule"] = draw(st.sampled_from(["constant", "heuristic", "adaptive"]))
+    return options
+
+
+tokens = st.lists(st.integers(0, 5), max_size=8)  # few different ids, so that prompts share by chance
+rows = st.lists(st.tuples(tokens, st.integers(0, VOCAB - 1), st.integers(0, 8)), min_size=1, max_size=5)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from([*FAMILIES, "bart"]), tokens, rows, switches())
+def test_any_switches_give_the_tokens_of_the_row_alone(family, prefix, rows, options):
+    model, prompts = tiny(family), [[*prefix, *middle, last] for middle, last, _ in rows]
+    options = options | {"draft": {"self": model, "other": tiny("gpt2", 1)}.get(options["draft"], options["draft"])}
+    if not model._window and options["cache"] == "sliding":
+        options["cache"] = "dynamic"
+    if (model._window and options["layout"] == "gap") or (family == "bart" and options["layout"] != "equal_length"):
+        options["layout"] = None
+    assert_exact(model, prompts, [limit for _, _, limit in rows], **options)
+
+
+def test_a_fallback_says_so():
+    run = labkit.generate(tiny("bloom"), [[3, 4]], layout="packed")
+    assert run.layout == "padded" and "cannot take the packed layout" in run.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("mamba", {"state_size": 4}),
+        ("rwkv", {"attention_hidden_size": 32, "intermediate_size": 32}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_attention_heads": 4, "num_key_value_heads": 2}),
+        ("bert", {"num_attention_heads": 4, "intermediate_size": 32}),
+    ],
+)
+def test_a_model_without_an_ordinary_cache_is_refused(kind, settings):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCAB, hidden_size=32, num_hidden_layers=2, **settings)
+    hf = randomised(transformers.AutoModelForCausalLM.from_config(config), 0)
+    with pytest.raises(LabkitError, match="ordinary KV cache"):
+        labkit.generate(labkit.Model(hf), [[3, 4]])
+
+
+def test_a_stray_sliding_window_in_a_config_is_ignored():
+    hf = build("llama")
+    hf.config.sliding_window = 9
+    assert labkit.generate(labkit.Model(hf), with_prefix(9, 9), max_new_tokens=5).token_ids == [
+        alone(hf, with_prefix(9, 9)[0], 5)
+    ]
+
+
+@pytest.mark.parametrize(
+    "prompt", [{"image": "cat.png"}, [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]]
+)
+def test_images_are_refused(prompt):
+    with pytest.raises(LabkitError, match="image"):
+        labkit.generate(tiny("git"), [prompt])
+
+
+if __name__ == "__main__":
+    table = line(["family", *COLUMNS]) + line(["---"] * (len(COLUMNS) + 1))
+    table += "".join(line([family, *support(family)]) for family in [*FAMILIES, *UNLISTED])
+    PAGE.write_text(
+        f"{PAGE.read_text().split(MARK)[0]}{MARK}\nWith transformers {transformers.__version__}:\n\n{table}"
+    )

@@ -1,0 +1,231 @@
+"""Loading, refusals, devices, and leaving the user's model as it was."""
+
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import labkit
+from labkit import LabkitError
+from labkit.models import kernels, loading
+from labkit.models.traits import cache_bytes_per_token
+from tests.tiny import FAMILIES, alone, assert_exact, build, ids, talking, tiny, with_prefix
+
+PATHS = [
+    {},
+    {"layout": "gap", "cache": "dynamic", "chunk_size": 3},
+    {"layout": "padded", "window": 4, "sink_tokens": 1},
+    {"cache": "paged", "block_size": 4, "num_beams": 2},
+    {"cache": "quantized", "cache_bits": 4, "repetition_penalty": 1.2},
+    {"draft": "lookup", "draft_tokens": 2, "temperature": 1.0, "top_k": 9, "top_p": 0.9, "seed": 0},
+    {"draft": "self", "draft_tokens": 2, "temperature": 1.0, "seed": 0},
+]
+
+
+def run_path(model, options):
+    options = options | ({"draft": model} if options.get("draft") == "self" else {})
+    return labkit.generate(model, with_prefix(6, 2, 5, 5), max_new_tokens=[3, 6, 5], **options)
+
+
+@pytest.mark.parametrize("options", PATHS)
+def test_no_tensor_is_made_off_the_models_device(options):
+    model, expected = labkit.Model(build("llama")), run_path(tiny(), options)
+    with torch.device("meta"):  # a tensor made without a device has no data, and fails where it is used
+        assert run_path(model, options).token_ids == expected.token_ids
+
+
+@pytest.mark.parametrize("options", [p for p in PATHS if "layout" not in p])
+def test_the_packed_loop_reads_from_the_device_once_a_pass(options):
+    class Reads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            waits = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__", "nonzero")
+            self.count += function.__name__ in waits
+            return function(*args, **(kwargs or {}))
+
+    run_path(tiny(), options)
+    with Reads() as reads:
+        run = run_path(tiny(), options | {"kernel": "torch"})
+    assert 0 < reads.count <= len(run.trace)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", PATHS[:2] + [{"cache": "paged"}, {"draft": "lookup"}, {"compile": True}])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
+def test_gpu_is_exact_in_float32(family, options):
+    assert_exact(labkit.Model(build(family).cuda()), with_prefix(6, 2, 5, 5), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", PATHS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gpu_runs_in_half_precision(dtype, options):
+    run = run_path(labkit.Model(build("llama").to("cuda", dtype)), options)
+    assert run.layout == options.get("layout", "packed") and all(-20 < x <= 0 for row in run.logprobs for x in row)
+
+
+@pytest.mark.parametrize("kernel", kernels.available())
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_every_kernel_is_exact_and_follows_edited_weights(kernel, family):
+    model = labkit.Model(build(family))
+    before = assert_exact(model, with_prefix(5, 2, 7), kernel=kernel)
+    model.hf.lm_head.weight.data[before.token_ids[0][0]] *= -1
+    assert assert_exact(model, with_prefix(5, 2, 7), kernel=kernel).token_ids != before.token_ids
+
+
+def test_the_model_is_left_as_it_was_after_a_run_and_after_an_error():
+    hf = build("gpt2").train()
+
+    def state():
+        modules = [(module.training, sorted(vars(module))) for module in hf.modules()]
+        return modules, hf.config.to_dict(), hf.config._attn_implementation, hf.generation_config.to_dict()
+
+    before, model = state(), labkit.Model(hf)
+    run = labkit.generate(model, [ids(4)], max_new_tokens=5, kernel="transposed")
+    hook = hf.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        labkit.generate(model, [ids(4)], kernel="transposed")
+    hook.remove()
+    assert state() == before
+    hf(torch.tensor([ids(4)])).logits.sum().backward()
+    assert run.token_ids == [alone(hf.eval(), ids(4), 5)]
+
+
+def test_running_out_of_memory_names_the_options():
+    model = labkit.Model(build("llama"))
+    hook = model.hf.lm_head.register_forward_hook(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(LabkitError, match="max_rows or token_budget"):
+        labkit.generate(model, [ids(4)])
+    hook.remove()
+    assert_exact(model, [ids(4)])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        (["a"], {"max_new_token": 3}, "Did you mean 'max_new_tokens'"),
+        (["a"], {"layout": "pakced"}, "Did you mean 'packed'"),
+        (["a"], {"chunk_size": 0}, "chunk_size must be a whole number, 1 or more"),
+        (["a"], {"max_new_tokens": -1}, "0 or more"),
+        (["a"], {"max_rows": 2.5}, "whole number"),
+        (["a"], {"max_new_tokens": [1, 2]}, "2 values for 1 prompts"),
+        (["a"], {"temperature": float("nan")}, "temperature"),
+        (["a"], {"top_p": 0}, "top_p"),
+        (["a"], {"share_prefix": "no"}, "True or False"),
+        (["a"], {"stop": ["x", ""]}, "empty stop"),
+        (["a"], {"cache": "none", "share_prefix": True}, "lives in the cache"),
+        (["a"], {"cache": "sliding"}, "no sliding window"),
+        (["a"], {"num_beams": 2, "draft": "lookup"}, "use one of them"),
+        (["a"], {"draft": "lokup"}, "Use 'lookup'"),
+        (["a"], {"language": "en"}, "for Whisper"),
+        (["a" * 30], {"token_budget": 10}, "past token_budget"),
+        (["a" * 3000], {}, "context"),
+        (["a", ""], {}, "Prompt 1 is empty"),
+        ([[]], {}, "empty"),
+        ([[1, 9999]], {}, "9999, outside the vocabulary"),
+        ([[-1]], {}, "outside the vocabulary"),
+        ([1, 2, 3], {}, "own brackets"),
+        ([[{"content": "a"}]], {}, "'role'"),
+        (["\ud800"], {}, "surrogate"),
+        (None, {}, "must be a list"),
+    ],
+)
+def test_mistakes_are_refused_before_the_model_runs(prompts, options, message):
+    model = talking()
+    model.hf.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    with pytest.raises(LabkitError, match=message):
+        labkit.generate(model, prompts, **options)
+
+
+def test_a_bare_string_is_one_prompt_and_a_tensor_is_rows():
+    assert len(labkit.generate(talking(), "abc", max_new_tokens=1).texts) == 1
+    assert labkit.generate(tiny(), torch.tensor([[3, 4], [5, 6]]), max_new_tokens=1).prompt_ids == [[3, 4], [5, 6]]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    model = talking()
+    model.hf.to(torch.bfloat16).save_pretrained(tmp_path)
+    model.tokenizer.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("options", [{}, {"attention": "eager"}, {"device": "auto", "dtype": "float32"}])
+def test_load_a_folder_in_float32_on_a_cpu(folder, options):
+    model = labkit.load(folder, **options)
+    assert (model.dtype, model.attention) == (torch.float32, options.get("attention", "sdpa"))
+    assert_exact(model, with_prefix(5, 1, 4))
+
+
+def test_a_model_that_accelerate_has_spread(folder):
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk"}
+    places |= dict.fromkeys(["model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    hf = type(tiny().hf).from_pretrained(folder, device_map=places, offload_folder=folder / "disk", dtype="float32")
+    assert assert_exact(labkit.Model(hf), with_prefix(5, 1, 4), kernel="transposed").layout == "packed"
+
+
+def test_attention_is_offered_only_where_it_runs(folder):
+    assert (tiny().available_attention, tiny("bloom").available_attention[0]) == (["eager", "sdpa"], "eager")
+    with pytest.raises(LabkitError, match="flash-attn"):
+        labkit.load(folder, attention="flash_attention_2")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "capability", "expected"),
+    [(1, 1, 8, ("cuda", "bfloat16")), (1, 0, 7, ("cuda", "float16")), (0, 1, 0, ("mps", "float16"))],
+)
+def test_the_choice_of_device_and_dtype(monkeypatch, cuda, mps, capability, expected):
+    monkeypatch.delenv("LABKIT_DEVICE")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    device = loading.pick_device()
+    assert (device.type, loading.pick_dtype(None, device)) == (expected[0], getattr(torch, expected[1]))
+
+
+def hub_error(kind, status):
+    error = kind.__new__(kind)
+    error.response = type("Response", (), {"status_code": status})
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (hub_error(huggingface_hub.errors.GatedRepoError, 401), "is gated.*hf auth login"),
+        (hub_error(huggingface_hub.errors.RepositoryNotFoundError, 404), "Found no model"),
+        (ConnectionError(), "cannot be reached"),
+    ],
+)
+def test_hub_failures_are_explained(monkeypatch, error, message):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", fail)
+    with pytest.raises(LabkitError, match=message):
+        labkit.load("someone/some-model")
+
+
+def test_remote_code_is_not_run(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}')
+    (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
+    with pytest.raises(LabkitError, match="trust_remote_code"):
+        labkit.load(tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cache_calculator_matches_real_tensors(family):
+    real = labkit.generate(tiny(family), [ids(5)], max_new_tokens=1, cache="dynamic").trace.peak_cache_bytes
+    assert real == 5 * cache_bytes_per_token(tiny(family).hf.config)
+
+
+def test_the_engine_loads_no_plotting_or_notebook_library():
+    code = "import labkit, sys; assert 'torch' not in sys.modules; labkit.generate, labkit.load, labkit.Run; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "torch" in loaded and not {"matplotlib", "ipywidgets", "IPython", "datasets"} & set(loaded)
