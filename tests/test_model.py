@@ -14,6 +14,7 @@ from labkit.models import kernels, loading
 from labkit.models.traits import cache_bytes_per_token
 from tests.tiny import FAMILIES, alone, assert_exact, build, ids, talking, tiny, with_prefix
 
+PROMPTS = with_prefix(6, 2, 5, 5)
 PATHS = [
     {},
     {"layout": "gap", "cache": "dynamic", "chunk_size": 3},
@@ -27,7 +28,7 @@ PATHS = [
 
 def run_path(model, options):
     options = options | ({"draft": model} if options.get("draft") == "self" else {})
-    return labkit.generate(model, with_prefix(6, 2, 5, 5), max_new_tokens=[3, 6, 5], **options)
+    return labkit.generate(model, PROMPTS, max_new_tokens=[3, 6, 5], **options)
 
 
 @pytest.mark.parametrize("options", PATHS)
@@ -165,7 +166,7 @@ def test_a_model_that_accelerate_has_spread(folder):
     places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk"}
     places |= dict.fromkeys(["model.norm", "model.rotary_emb", "lm_head"], "cpu")
     hf = type(tiny().hf).from_pretrained(folder, device_map=places, offload_folder=folder / "disk", dtype="float32")
-    assert assert_exact(labkit.Model(hf), with_prefix(5, 1, 4), kernel="transposed").layout == "packed"
+    assert assert_exact(labkit.Model(hf), with_prefix(5, 1, 4)).layout == "packed"
 
 
 def test_attention_is_offered_only_where_it_runs(folder):

@@ -157,7 +157,7 @@ def test_lookup_copies_from_the_prompt():
     run = labkit.generate(
         tiny(), [text], max_new_tokens=20, logits_processors=[scripted(20, text)], draft="lookup", draft_tokens=9
     )
-    assert run.token_ids == [text] and [feed.gained for feed in run.trace.feeds()] == [1, 10, 9]
+    assert run.token_ids == [text] and [feed.gained for feed in run.trace.feeds()] == [1, 1, 10, 8]
 
 
 def test_the_draft_shares_the_prefix_too():

@@ -98,15 +98,16 @@ def stories(rows: int = 1) -> Task:
 
 
 def code_edits(rows: int = 1) -> Task:
-    """Rename a variable: most of the answer is already in the prompt. There are eight different rows."""
-    requests = []
+    """Rename a variable: most of the answer is already in the prompt. There are eight different rows.
+
+    The prompt holds the new first line. Merely asked to rename, a small model copies the code unchanged.
+    """
+    prompts = []
     for i in range(rows):
         old, new = RENAMES[i // len(FUNCTIONS) % len(RENAMES)]
-        code = FUNCTIONS[i % len(FUNCTIONS)].format(name=old)
-        requests.append(
-            f"Rename `{old}` to `{new}` in this function. Reply with the code only.\n\n```python\n{code}\n```"
-        )
-    return Task("Code edits", requests, source="built into labkit", max_new_tokens=96).as_chats()
+        before, after = (FUNCTIONS[i % len(FUNCTIONS)].format(name=name) for name in (old, new))
+        prompts.append(f"{before}\n\n# The same function, with `{old}` renamed to `{new}`:\n{after.splitlines()[0]}")
+    return Task("Code edits", prompts, source="built into labkit", max_new_tokens=64)
 
 
 def tiny_prompts(prefix: bool = False) -> Task:

@@ -53,10 +53,10 @@ class BeamEngine(Engine):
         else:
             self.setup.rows[index] = finished[0]
             self.done += 1
-            for beam in old:
+            for beam in old:  # they end too, and idle like any finished row until they are dropped
+                beam.append(finished[0].output[-1], 0.0)
                 beam.finish_reason = finished[0].finish_reason
-                beam.output = beam.output or finished[0].output  # marks it as past its prefill
-                self.store.truncate(beam.lane, len(beam.tokens) - 1)
+                self.store.truncate(beam.lane, beam.to_feed - 1)
 
     def replace(self, old: list[Row], new: list[Row]) -> None:
         """A beam's first child inherits its lane, and any other child forks it."""

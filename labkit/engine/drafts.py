@@ -53,7 +53,7 @@ class FunctionDrafter(Drafter):
 class Lookup(Drafter):
     """Find the row's last few tokens earlier in its own text, and guess that the same follows again."""
 
-    NGRAMS = (6, 4, 3, 2, 1)  # a longer match is a better guide
+    NGRAMS = (6, 4, 3, 2)  # a longer match is a better guide; one token alone is hardly any
 
     def __init__(self) -> None:
         self.follows: dict[Row, dict[tuple[int, ...], int]] = {}  # n-gram -> where its latest continuation starts

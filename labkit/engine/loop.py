@@ -107,7 +107,7 @@ class Engine:
     def roll_back(self, row: Row, feed: Feed) -> None:
         """Drop the keys of rejected drafts. The newest token has none yet: it is fed next."""
         if row.decoding:
-            self.store.truncate(row.lane, len(row.tokens) - 1)
+            self.store.truncate(row.lane, row.to_feed - 1)
             self.drafter.roll_back(row)
             row.draft, row.draft_probs = [], []
 

@@ -47,7 +47,12 @@ class Row:
 
     @property
     def unfed(self) -> int:
-        return len(self.tokens) - len(self.lane)
+        return self.to_feed - len(self.lane)
+
+    @property
+    def to_feed(self) -> int:
+        """A finished row that stays in the batch repeats its last pass, so it never outgrows its lane."""
+        return len(self.tokens) - (self.finish_reason is not None)
 
     @property
     def decoding(self) -> bool:
@@ -62,7 +67,7 @@ class Row:
         """The next `count` of its tokens and drafts. Only the last known token and the drafts need logits."""
         start = len(self.lane if lane is None else lane)
         if logits is None:
-            logits = 0 if self.is_prefix else max(start + count - len(self.tokens) + 1, 0)
+            logits = 0 if self.is_prefix else max(start + count - self.to_feed + 1, 0)
         return Feed(
             self.index,
             self.tokens,

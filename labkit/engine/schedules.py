@@ -1,10 +1,14 @@
 """How many tokens to draft. A schedule lives for one run, so nothing leaks into the next."""
 
-from collections import deque
+from collections import defaultdict, deque
+from dataclasses import dataclass
 from statistics import StatisticsError, linear_regression, median
 
 from labkit.engine.row import Row
-from labkit.results.trace import Pass
+from labkit.results.trace import Feed, Pass
+
+MEMORY = 0.93  # what is left of old measurements after a round
+MARGIN = 1.05  # costs are measured roughly, and a near tie is not worth the risk
 
 
 class Constant:
@@ -34,6 +38,33 @@ class Heuristic(Constant):
             self.by_row[feed.row] = length + 2 if feed.accepted == len(feed.draft) else max(length - 1, 1)
 
 
+@dataclass
+class Evidence:
+    """How one row's drafts have fared lately."""
+
+    accepted: float = 0.0
+    tried: float = 0.0
+    rested: int = 0  # rounds since its last draft
+    patience: int = 6  # after so many it tries again, in case its text has become easier
+
+    @property
+    def chance(self) -> float:
+        return (self.accepted + 1.4) / (self.tried + 2)  # hopeful while little is known
+
+    def add(self, feed: Feed) -> None:
+        if not feed.draft:
+            self.rested += 1
+            return
+        if self.rested >= self.patience:
+            if feed.accepted == len(feed.draft):
+                self.accepted = self.tried = 0.0  # it has: forget the bad times
+            else:
+                self.patience = min(2 * self.patience, 48)
+        self.rested = 0
+        self.accepted = MEMORY * self.accepted + feed.accepted
+        self.tried = MEMORY * self.tried + min(feed.accepted + 1, len(feed.draft))  # none is tried after a miss
+
+
 class Adaptive(Constant):
     """Draft a token only while its chance of being used is worth more than its measured cost.
 
@@ -41,13 +72,10 @@ class Adaptive(Constant):
     the round, counted in the tokens that this time would have given anyway.
     """
 
-    MEMORY = 0.93  # per round. Old evidence fades, so a row that gave up drafting tries again later.
-    MARGIN = 1.15  # costs are measured roughly, and a near tie is not worth the risk
-
     def __init__(self, tokens: int, relative_cost: float) -> None:
         super().__init__(tokens)
         self.relative_cost = relative_cost  # a draft pass against a target pass: a guess, until one is measured
-        self.evidence: dict[int, tuple[float, float]] = {}  # by row: tokens accepted, and tokens tried
+        self.evidence: dict[int, Evidence] = defaultdict(Evidence)
         self.checks: deque[tuple[int, float]] = deque(maxlen=32)  # tokens and seconds of the target's passes
         self.draft_seconds: deque[float] = deque(maxlen=32)
         self.gained = self.seconds = 0.0
@@ -55,27 +83,26 @@ class Adaptive(Constant):
     def lengths(self, rows: list[Row]) -> list[int]:
         if not self.checks:
             return [0] * len(rows)  # one plain round, as the yardstick
-        cost = self.MARGIN * self._seconds_per_drafted_token(len(rows)) * self.gained / self.seconds
-        return [sum(self._chance(row) ** k > cost for k in range(1, self.tokens + 1)) for row in rows]
+        cost = self._seconds_per_drafted_token(len(rows)) * self.gained / self.seconds
+        return [self._length(self.evidence[row.index], cost) for row in rows]
 
     def observe(self, passes: list[Pass]) -> None:
         check = passes[-1]
-        if check.kind not in ("decode", "check"):
+        for feed in check.feeds:
+            self.evidence[feed.row].add(feed)
+        if check.kind not in ("decode", "check") or any(feed.known <= feed.prompt_length for feed in check.feeds):
             return
         self.checks.append((check.tokens_computed, check.seconds))
         # A draft that catches up on a long text pays once, and that says nothing of the rounds to come.
         drafts = [step.seconds for step in passes if step.model == "draft" and step.width <= 2]
         self.draft_seconds += drafts
-        self.gained = self.MEMORY * self.gained + sum(feed.gained for feed in check.feeds)
-        self.seconds = self.MEMORY * self.seconds + check.seconds + sum(drafts)
-        for feed in check.feeds:
-            accepted, tried = self.evidence.get(feed.row, (0, 0))
-            tested = min(feed.accepted + 1, len(feed.draft))  # those after a rejection were never put to the test
-            self.evidence[feed.row] = (self.MEMORY * accepted + feed.accepted, self.MEMORY * tried + tested)
+        self.gained = MEMORY * self.gained + sum(feed.gained for feed in check.feeds)
+        self.seconds = MEMORY * self.seconds + check.seconds + sum(drafts)
 
-    def _chance(self, row: Row) -> float:
-        accepted, tried = self.evidence.get(row.index, (0, 0))
-        return (accepted + 1.3) / (tried + 2)  # hopeful when nothing is known
+    def _length(self, evidence: Evidence, cost: float) -> int:
+        worthwhile = sum(evidence.chance**k > MARGIN * cost for k in range(1, self.tokens + 1))
+        retry = evidence.rested >= evidence.patience and cost < 1
+        return max(worthwhile, min(2, self.tokens) * retry)
 
     def _seconds_per_drafted_token(self, rows: int) -> float:
         tokens, seconds = zip(*self.checks, strict=True)

@@ -155,7 +155,7 @@ class Setup:
         if not isinstance(draft, Model):
             return drafts.Lookup() if draft == "lookup" else drafts.FunctionDrafter(draft, self.model._vocabulary_size)
         layout = decisions.choose_layout(draft, None, False, decisions.Remarks())
-        runner = self._make_runner(draft, "draft", layout, "static")
+        runner = self._make_runner(draft, "draft", layout, "dynamic" if o.cache == "dynamic" else "static")
         if draft._cross_attends:
             alone = not draft.hf.config.is_encoder_decoder
             if o.share_encoder and (alone or same_encoder(self.model, draft)):

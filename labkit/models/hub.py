@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from tqdm import tqdm
 
@@ -20,7 +21,7 @@ def check_reachable(source: str) -> bool:
             raise LabkitError(f"The folder {source} has no config.json. Give the folder that save_pretrained wrote.")
         return False
     try:
-        if not hub.constants.HF_HUB_OFFLINE:
+        if not constants.HF_HUB_OFFLINE:
             hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json"), timeout=PATIENCE)
             return True
         problem: Exception = ConnectionError("HF_HUB_OFFLINE is set")

@@ -1,4 +1,4 @@
-"""Other ways to compute a linear layer on a CPU.
+"""Other ways to compute a linear layer, and a norm, on a CPU.
 
 This is no decoding technique, and has a switch of its own so that it is never credited to one. But on some
 processors torch's own product is slow, above all for the few tokens that decoding feeds.
@@ -7,6 +7,8 @@ processors torch's own product is slow, above all for the few tokens that decodi
 import time
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
+from inspect import signature
 
 import torch
 from torch import nn
@@ -45,6 +47,20 @@ def onednn(layer: nn.Linear) -> Forward:
 KERNELS = {"torch": plain, "transposed": transposed, "onednn": onednn}
 
 
+def fused_norms(model: nn.Module) -> dict[nn.Module, Forward]:
+    """An RMS norm as one call instead of eight. Families differ in the details, so each is tried first."""
+    forwards: dict[nn.Module, Forward] = {}
+    for norm in model.modules():
+        weight, eps = getattr(norm, "weight", None), getattr(norm, "variance_epsilon", None)
+        is_norm = type(norm).__name__.endswith("RMSNorm") and "forward" not in vars(norm) and eps is not None
+        if is_norm and isinstance(weight, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32:
+            fused = partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
+            x = torch.arange(weight.numel(), device="cpu").sin().view(1, *weight.shape)
+            if len(signature(norm.forward).parameters) == 1 and torch.allclose(fused(x), norm.forward(x), atol=1e-6):
+                forwards[norm] = fused
+    return forwards
+
+
 def available() -> list[str]:
     has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
     return [name for name in KERNELS if name != "onednn" or has_onednn]
@@ -73,7 +89,7 @@ class Kernels:
         else:
             raise LabkitError(f"kernel={kernel!r} needs float32 linear layers on a CPU that supports it. Use 'auto'.")
         for name in set(chosen) - {"torch", *self.forwards}:
-            self.forwards[name] = {layer: KERNELS[name](layer) for layer in self.layers}
+            self.forwards[name] = {layer: KERNELS[name](layer) for layer in self.layers} | fused_norms(self.model)
         return chosen
 
     def for_pass(self, chosen: list[str], tokens: int) -> dict[nn.Module, Forward]:
@@ -82,9 +98,10 @@ class Kernels:
     def _forget_if_changed(self) -> None:
         """A copy of weights that their owner has since edited would give wrong tokens."""
         layers = [m for m in self.model.modules() if isinstance(m, nn.Linear) and _is_replaceable(m)]
-        fingerprint = [
+        fingerprint: list[object] = [
             (id(layer), id(layer.bias), layer.weight.data_ptr(), layer.weight.sum().item()) for layer in layers
         ]
+        fingerprint.append(tuple(map(id, self.model.parameters())))
         if fingerprint != self.fingerprint:
             self.winners = self.winners if layers == self.layers else []
             self.layers, self.fingerprint, self.forwards = layers, fingerprint, {}

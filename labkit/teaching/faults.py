@@ -80,8 +80,9 @@ class PositionsCountPads(Faulty):
     )
 
     def tamper(self, step: Pass) -> Pass:
+        longest = max(row.prompt_length for row in self.active)
         for feed in step.feeds:
-            feed.positions = [position + len(feed.pads) for position in feed.positions]
+            feed.positions = [position + longest - feed.prompt_length for position in feed.positions]
         return step
 
 
