@@ -1,4 +1,4 @@
-"""Run notebooks on a CPU and save them as readers should find them: `python .ci/save_notebooks.py notebooks/*.ipynb`."""
+"""Run notebooks on a CPU and save them for readers: `python .ci/save_notebooks.py notebooks/*.ipynb`."""
 
 import base64
 import io

@@ -169,3 +169,13 @@ def test_the_context_is_checked_before_any_work():
 def test_the_cache_saves_work():
     work = [assert_exact(tiny(), [ids(4)], 3, cache=cache).trace.tokens_computed for cache in ("none", "dynamic")]
     assert work == [4 + 5 + 6, 4 + 1 + 1]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("cache", ["static", "paged"])
+@pytest.mark.parametrize("prefix", [0, 7])
+def test_the_paths_that_packed_attention_keeps_for_large_batches(monkeypatch, family, cache, prefix):
+    monkeypatch.setattr("labkit.passes.packed.CALL_COST", 0)
+    prompts, limits = with_prefix(prefix, 9, 6, 6, 4, 3, 2, 2), [8, 7, 2, 8, 8, 3, 6]
+    assert_exact(tiny(family), prompts, limits, cache=cache, max_rows=5)
+    assert_exact(tiny(family), prompts, limits, cache=cache, max_rows=5, draft=tiny(family), draft_tokens=2)

@@ -1,4 +1,4 @@
-"""The deliberate mistakes really break the run, in the way they say; `check_batch` finds them in other people's code."""
+"""The deliberate mistakes break the run in the way they say, and `check_batch` finds them in other code."""
 
 import pytest
 import torch

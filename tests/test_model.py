@@ -227,6 +227,6 @@ def test_the_cache_calculator_matches_real_tensors(family):
 
 
 def test_the_engine_loads_no_plotting_or_notebook_library():
-    code = "import labkit, sys; assert 'torch' not in sys.modules; labkit.generate, labkit.load, labkit.Run; print(*sys.modules)"
+    code = "import labkit, sys; assert 'torch' not in sys.modules; labkit.generate, labkit.load; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "torch" in loaded and not {"matplotlib", "ipywidgets", "IPython", "datasets"} & set(loaded)

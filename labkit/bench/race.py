@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -19,7 +19,7 @@ Attempt = Callable[[], Tokens | Run]
 @dataclass
 class Contender:
     name: str
-    settings: dict[str, Attempt]  # each is tried once, which also warms it up, and the fastest runs the race
+    settings: Mapping[str, Attempt]  # each is tried once, which also warms it up, and the fastest runs the race
     best: str = ""
     seconds: list[float] = field(default_factory=list)
     result: Tokens | Run = field(default_factory=list)

@@ -50,7 +50,7 @@ def compilation(inputs: Inputs) -> Iterator[str]:
     yield f"One row, 64 tokens, static cache; {model}"
     first = _whole(work(compile=True))
     yield f"  the first decode pass, which compiles: {first.trace[1].seconds:.1f} s"
-    variants = {
+    variants: dict[str, dict[str, object]] = {
         "compile=True": {"compile": True},
         "the same layout and kernel, not compiled": {"layout": "padded", "kernel": "torch"},
         "labkit's default": {},

@@ -11,7 +11,7 @@ from labkit.data.task import Task
 from labkit.engine.generate import generate
 from labkit.engine.prompts import read_prompts
 from labkit.models.model import Model
-from labkit.models.names import CPU_MODEL, CPU_TARGET, GPU_MODEL, WHISPER_DRAFT
+from labkit.models.names import CPU_MODEL, CPU_TARGET, GPU_MODEL, WHISPER, WHISPER_DRAFT
 from labkit.passes.encoder import SAMPLE_RATE
 
 
@@ -42,9 +42,9 @@ class Entries:
         fitting = sorted({min(size, len(self.prompts)) for size in sizes})
         return Contender("generate()", {f"sorted, batches of {size}": partial(run, size) for size in fitting})
 
-    def assisted(self, name: str, settings: dict[str, dict[str, Any]]) -> Contender:
-        run = partial(peers.generate, self.model, self.prompts, 1, **self.peer)
-        return Contender(name, {label: partial(run, **extra) for label, extra in settings.items()})
+    def generate_alone(self, **settings: Any) -> peers.Tokens:
+        """One row at a time, which is all that transformers' speculation takes."""
+        return peers.generate(self.model, self.prompts, 1, **self.peer, **settings)
 
     def race(self, contenders: list[Contender], show_limit: bool = False) -> Race:
         title = f"{self.task.describe()}; {self.new_tokens} new tokens; {self.model}"
@@ -54,7 +54,7 @@ class Entries:
 def word_problems(inputs: Inputs) -> list[Race]:
     entries = Entries(inputs.model(), inputs.word_problems().spread(inputs.rows or 96))
     run = partial(peers.generate_batch, entries.model, entries.prompts, entries.new_tokens)
-    sizes = ((16, 2048), (256, 8192)) if inputs.on_gpu else ((4, 256), (8, 128), (8, 256), (8, 512), (16, 256))
+    sizes = ((16, 2048), (256, 8192)) if inputs.on_gpu else ((4, 128), (8, 64), (8, 128), (8, 256), (16, 512))
     paged = {f"pages of {page}, {tokens} a pass": partial(run, page, tokens) for page, tokens in sizes}
     contenders = [
         *entries.with_and_without_kernels("labkit"),
@@ -68,7 +68,7 @@ def word_problems(inputs: Inputs) -> list[Race]:
 def stops(inputs: Inputs) -> list[Race]:
     rows = inputs.rows or 32
     entries = Entries(inputs.model(), inputs.code_prompts().take(3 * rows).spread(rows))
-    contenders = [*entries.with_and_without_kernels("labkit"), entries.batched((2, 4, 8, 16, 32))]
+    contenders = [*entries.with_and_without_kernels("labkit"), entries.batched((4, 8, 16, 32))]
     return [entries.race(contenders, show_limit=True)]
 
 
@@ -80,18 +80,18 @@ def one_row(inputs: Inputs) -> list[Race]:
 
 def code_edit(inputs: Inputs) -> list[Race]:
     entries, draft = Entries(_target(inputs), builtin.code_edits(1)), inputs.draft(CPU_MODEL)
-    lookups = {f"{k} tokens": {"prompt_lookup_num_tokens": k} for k in (5, 10, 20, 40)}
+    lookups = {f"{k} tokens": partial(entries.generate_alone, prompt_lookup_num_tokens=k) for k in (5, 10, 20, 40)}
     by_lookup = [
         *entries.with_and_without_kernels("labkit, lookup", draft="lookup"),
         entries.labkit("labkit, no draft"),
         entries.batched((1,)),
-        entries.assisted("generate(), lookup", lookups),
+        Contender("generate(), lookup", lookups),
     ]
     by_model = [
         *entries.with_and_without_kernels("labkit, draft model", draft=draft),
         entries.labkit("labkit, no draft"),
         entries.batched((1,)),
-        Contender("generate(), draft model", _assistants(draft, entries.assisted("", {"": {}}).settings[""])),
+        Contender("generate(), draft model", _assistants(draft, entries.generate_alone)),
     ]
     return [entries.race(by_lookup), entries.race(by_model)]
 
@@ -114,7 +114,7 @@ def open_ended(inputs: Inputs) -> list[Race]:
 
 
 def whisper(inputs: Inputs) -> list[Race]:
-    model, draft, wave = inputs.model("openai/whisper-small"), inputs.draft(WHISPER_DRAFT), inputs.speech()
+    model, draft, wave = inputs.model(WHISPER), inputs.draft(WHISPER_DRAFT), inputs.speech()
     settings = {"language": "en", "task": "transcribe", "max_new_tokens": 200}
     ours, theirs = partial(generate, model, [wave], **settings), partial(peers.transcribe, model, wave, **settings)
     contenders = [

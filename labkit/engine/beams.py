@@ -9,6 +9,8 @@ from labkit.engine.row import Row
 from labkit.engine.sampling import Spot
 from labkit.results.trace import Feed
 
+Candidate = tuple[float, Row, int, float]  # the total score, the beam, its next token, and that token's log-probability
+
 
 class BeamEngine(Engine):
     def choose(self, spots: list[Spot], logits: torch.Tensor) -> torch.Tensor:
@@ -20,7 +22,7 @@ class BeamEngine(Engine):
         return torch.stack([tokens.float(), scores, logprobs.gather(1, tokens)], dim=-1)
 
     def accept(self, rows: list[Row], feeds: list[Feed], choices: list) -> None:
-        candidates = defaultdict(list)  # by prompt
+        candidates: dict[int, list[Candidate]] = defaultdict(list)  # by prompt
         asked = [(row, feed) for row, feed in zip(rows, feeds, strict=True) if feed.logits]
         for (row, feed), best in zip(asked, choices, strict=True):
             if feed.wasted:
@@ -31,7 +33,7 @@ class BeamEngine(Engine):
         for index, found in candidates.items():
             self.advance(index, sorted(found, key=lambda candidate: -candidate[0]))
 
-    def advance(self, index: int, candidates: list[tuple[float, Row, int, float]]) -> None:
+    def advance(self, index: int, candidates: list[Candidate]) -> None:
         width, finished = self.options.num_beams, self.setup.beams[index]
         running: list[Row] = []
         for rank, (score, parent, token, logprob) in enumerate(candidates):

@@ -36,6 +36,9 @@ def run_engine(make_engine: Callable[[], Engine]) -> Run:
             return _run(make_engine())
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
+            if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+                reason = str(error).strip().partition("\n")[0]
+                raise LabkitError(f"torch.compile failed ({reason}). Leave out compile.") from error
             raise
     # Raised out here, so that no traceback keeps the failed run's tensors alive.
     torch.cuda.empty_cache()
@@ -85,4 +88,4 @@ def _labels(setup: Setup) -> dict[int, str]:
     for step in setup.recorder.trace:
         for feed in step.feeds:
             ids.update(feed.tokens(feed.start))
-    return {token: tokenizer.decode([token]) for token in sorted(ids)}
+    return {token: tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in sorted(ids)}

@@ -106,7 +106,7 @@ class Options:
 
 def parse(given: dict[str, Any]) -> Options:
     names = [field.name for field in fields(Options)]
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in given.items():
         if name not in names:
             if name == "do_sample":

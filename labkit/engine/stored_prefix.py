@@ -49,7 +49,7 @@ def usable_length(model: Model, prefix: Prefix, rows: list[Row], remarks: decisi
     length = min(matches, default=0)
     if length < len(prefix.token_ids):
         remarks.notes.append(
-            f"{length} of the {len(prefix.token_ids)} stored tokens were reused. Prompts must be whole, prefix included."
+            f"{length} of the {len(prefix.token_ids)} stored tokens were reused. Pass whole prompts, prefix included."
         )
     return length
 

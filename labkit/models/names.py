@@ -4,7 +4,7 @@ CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CPU_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"  # for speculation, where CPU_MODEL is the draft
 GPT2 = "distilbert/distilgpt2"
-WHISPER = "openai/whisper-base"
+WHISPER = "openai/whisper-small"
 WHISPER_DRAFT = "openai/whisper-tiny"
 
 

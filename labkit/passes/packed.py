@@ -5,6 +5,7 @@ attention has to keep the rows apart, and transformers lets us register our own.
 """
 
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from labkit.masks import additive, may_see
 from labkit.results.trace import Feed, Pass
 
 NAME = "labkit_packed"
+CALL_COST = 512  # one more attention call takes about as long as copying this many tokens' keys
 FEW_QUERIES = 16  # up to here, reading the keys costs more than the arithmetic on them
 
 
@@ -47,15 +49,23 @@ class PackedAttention:
         self.store, self.windows, self.sinks, self.dtype, self.eager = store, windows, step.sinks, dtype, eager
         self.calls = 0
         self.groups: list[Group] = []
-        feeds, first, offset = step.feeds, 0, 0
-        for i in range(1, len(feeds) + 1):
-            if i == len(feeds) or feeds[i].count != feeds[first].count or not store.adjacent(lanes[i - 1], lanes[i]):
-                self.groups.append(self._group(feeds[first:i], lanes[first:i], offset, prefix_length))
-                first, offset = i, self.groups[-1].tokens.stop
+        offset = 0
+        for _, pairs in groupby(zip(step.feeds, lanes, strict=True), key=lambda pair: pair[0].count):
+            feeds, same_width = map(list, zip(*pairs, strict=True))
+            for first, last in pairwise(self._cuts(same_width)):
+                self.groups.append(self._group(feeds[first:last], same_width[first:last], offset, prefix_length))
+                offset = self.groups[-1].tokens.stop
+
+    def _cuts(self, lanes: list[Lane]) -> list[int]:
+        """Neighbouring lanes are read without a copy. Cut at the holes, if that saves more than the calls cost."""
+        holes = [i for i in range(1, len(lanes)) if not self.store.adjacent(lanes[i - 1], lanes[i])]
+        pays = len(holes) * CALL_COST < len(lanes) * max(map(len, lanes))
+        return [0, *(holes if pays else []), len(lanes)]
 
     def _group(self, feeds: list[Feed], lanes: list[Lane], offset: int, prefix_length: int) -> Group:
         width, device = feeds[0].count, self.store.device
-        apart = len(feeds) > 1 and width <= FEW_QUERIES and 0 < prefix_length <= min(feed.start for feed in feeds)
+        shared = min(prefix_length, *(feed.start for feed in feeds))
+        apart = width <= FEW_QUERIES and shared == prefix_length and (len(feeds) - 1) * shared > CALL_COST
         starts, length = [feed.start for feed in feeds], max(feed.end for feed in feeds)
         # One last token sees every key, and a whole prompt needs the plain triangle. Both go without a mask.
         simple = set(starts) == {0} or set(starts) == {length - 1}

@@ -81,6 +81,7 @@ def draw_handover(run: Run) -> Picture:
         " prompt", (1, passes[0][2].prompt_length), xycoords=("axes fraction", "data"), va="center", fontsize=8
     )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.margins(x=0.01)
     tidy(axes, "The cache at each pass", "pass", "slots")
     legend(picture, parts)

@@ -69,7 +69,9 @@ def draw_comparison(
     grid[0].set_yticks(range(len(runs)), names)
     grid[0].set_ylim(len(runs) - 0.5, -0.5)
     if "tokens" in show:
-        legend(picture, WORK)
+        traces = [run.trace for run in runs.values()]
+        present = (True, any(t.pad_tokens for t in traces), any(t.wasted_tokens for t in traces))
+        legend(picture, {name: look for (name, look), has in zip(WORK.items(), present, strict=True) if has})
     return picture
 
 

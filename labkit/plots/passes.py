@@ -26,12 +26,14 @@ def draw_pass(
     if not -len(run.trace) <= number < len(run.trace):
         raise LabkitError(f"The run has {len(run.trace)} passes, counted from 0, so there is no pass {number}.")
     step = run.trace[number]
-    title = f"Pass {number % len(run.trace)} of 0 to {len(run.trace) - 1}: {step.kind}"
+    title = f"Pass {number % len(run.trace)}: {step.kind}"
     if not step.feeds:
         picture = Picture(0.6)
         picture.text(0.01, 0.4, f"{title}, {step.seconds * 1e3:.0f} ms. An encoder has no causal mask: all see all.")
         return picture
-    title += f", {step.layout} layout. {step.tokens_computed} fed, of which {step.pad_tokens} pads; {step.seconds * 1e3:.0f} ms"
+    in_rows = [(feed, (strays or {}).get(feed.row, {})) for feed in step.feeds]
+    pads = step.pad_tokens + sum(own.get(i) == "pad" for feed, own in in_rows for i in range(feed.start, feed.end))
+    title += f", {step.layout} layout. Tokens fed: {step.tokens_computed}, pads: {pads}; {step.seconds * 1e3:.0f} ms"
     marks = strays if mark and step.model == "target" else None
     places = range(len(step.feeds))
     odd = [len(step.feeds[i].pads) + len((strays or {}).get(step.feeds[i].row, ())) for i in places]
@@ -55,7 +57,11 @@ def _name(step: Pass, index: int) -> str:
 
 def _cells(step: Pass, index: int, strays: Strays, marks: Strays | None) -> list[Cell]:
     feed = step.feeds[index]
-    foreign = {i: role for i, role in strays.get(feed.row, {}).items() if role == "pad" or marks is not None}
+    foreign = {
+        i: role
+        for i, role in strays.get(feed.row, {}).items()
+        if i < feed.known and (role == "pad" or marks is not None)
+    }
     cells = [Cell(token, foreign.get(i) or feed.role(i)) for i, token in enumerate(feed.tokens())]
     cells[feed.pads.start : feed.pads.start] = [Cell(None, "pad") for _ in feed.pads]
     if step.packed:
@@ -100,7 +106,7 @@ def _packed(step: Pass, lines: dict[int, list[Cell]]) -> Sheet:
         cell.key = "all"
     for i, line in lines.items():
         for index, cell in enumerate(line[shared:], shared):
-            cell.key = _name(step, i).removeprefix("row ")
+            cell.key = _name(step, i).partition(" (")[0]
             cells.append(cell)
             owners.append((i, index))
     masks = {i: step.full_mask(i).numpy() for i in lines}

@@ -49,8 +49,11 @@ def shown_columns(sheet: Sheet) -> list[int | None]:
     if width <= MAX_COLUMNS:
         return list(range(width))
     edges = {0, width - 1}
-    looks = [[(c.role, c.key, c.position is None, bool(c.wrong)) for c in line] for line in sheet.lines.values()]
-    for look in [*looks, [sheet.mask(last, column)[0] for column in range(width)]]:
+    looks: list[list[object]] = [
+        [(c.role, c.key, c.position is None, bool(c.wrong)) for c in line] for line in sheet.lines.values()
+    ]
+    looks.append([sheet.mask(last, column)[0] for column in range(width)])
+    for look in looks:
         edges |= {side for i, (a, b) in enumerate(pairwise(look)) if a != b for side in (i, i + 1)}
     chosen: list[int] = []
     for distance in range(MAX_COLUMNS):

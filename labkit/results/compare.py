@@ -14,7 +14,7 @@ ROUNDING = 1e-3  # float32 sums taken in another order move a log-probability by
 @dataclass(frozen=True)
 class Comparison:
     first_difference: list[int | None]  # per row: the index of the first token that differs
-    drift: float  # the largest change in a chosen token's log-probability, before the rows part
+    drift: float  # the largest change in a chosen token's log-probability, up to and including where rows part
 
     @property
     def agreeing(self) -> int:
@@ -50,6 +50,6 @@ def compare(run: "Run", reference: "Run") -> Comparison:
     for row, (ours, theirs) in enumerate(zip(run.token_ids, reference.token_ids, strict=True)):
         same = common_length(ours, theirs)
         differences.append(None if ours == theirs else same)
-        pairs = zip(run.logprobs[row][:same], reference.logprobs[row][:same], strict=True)
+        pairs = zip(run.logprobs[row][: same + 1], reference.logprobs[row][: same + 1], strict=False)
         drift = max([drift, *(abs(a - b) for a, b in pairs)])
     return Comparison(differences, drift)

@@ -28,7 +28,7 @@ def audit(step: Pass, index: int, strays: Strays) -> Audit:
     own = torch.ones(feed.end + len(feed.pads), dtype=torch.bool)
     own[feed.pads.start : feed.pads.stop] = False
     for stray in strays.get(feed.row, {}):
-        if stray < feed.end:
+        if stray < min(feed.end, feed.known):  # while it is being checked, a draft is no stray
             own[stray + len(feed.pads) * (stray >= feed.pads.start)] = False
     rank, first = own.cumsum(0) - 1, len(own) - feed.count  # rank: each token's true position
     expected = may_see(rank[first:], rank, step.window, step.sinks) & own

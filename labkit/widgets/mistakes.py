@@ -56,7 +56,7 @@ class FindTheBug(MistakePanel):
         self.refresh()
 
     def arrive(self, subject: Outcome) -> None:
-        self.slider.value = 0
+        self.slider.value = int(subject.run.trace[0].kind == "prefix")
 
     def picture(self, subject: Outcome, number: int, row: int | None) -> tuple[Picture, str]:
         if self.revealed:

@@ -155,4 +155,4 @@ def _table(records: list[dict[str, Any]]) -> str:
 
 def _download(name: str, text: str) -> str:
     data = b64encode(text.encode("utf-8-sig")).decode()
-    return f'<a download="{name}" href="data:text/csv;base64,{data}" style="text-decoration: underline">Download {name}</a>'
+    return f'<a download="{name}" href="data:text/csv;base64,{data}"><u>Download {name}</u></a>'

@@ -1,0 +1,68 @@
+"""Every control of every panel in every notebook. Small stand-in models keep that quick; nbval runs the real ones."""
+
+import json
+import re
+from functools import cache
+
+import pytest
+from transformers import AutoTokenizer
+
+import labkit
+from labkit import exercises, widgets
+from labkit.models import loading, names
+from labkit.teaching import course
+from labkit.teaching.notebooks import notebook_paths
+from labkit.widgets.panel import View
+from tests.driving import drive
+from tests.tiny import build
+
+every_notebook = pytest.mark.parametrize("path", notebook_paths(), ids=lambda path: path.stem)
+
+
+def code_cells(path):
+    return [cell for cell in json.loads(path.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
+
+
+@cache
+def stand_in(name=names.CPU_MODEL, **_):
+    if "whisper" in name:
+        return loading.load(names.WHISPER_DRAFT) if name == names.WHISPER_DRAFT else stand_in(names.WHISPER_DRAFT)
+    tokenizer = AutoTokenizer.from_pretrained(names.CPU_MODEL)
+    hf = build("llama", len(name), vocab_size=len(tokenizer), max_position_embeddings=8192, eos_token_id=2)
+    hf.name_or_path = name
+    return labkit.Model(hf, tokenizer)
+
+
+@pytest.mark.checkpoint
+@every_notebook
+def test_every_control(path, monkeypatch):
+    panels, original = [], View.__init__
+    monkeypatch.setattr(View, "__init__", lambda self: (panels.append(self), original(self))[1])
+    monkeypatch.setattr(labkit, "load", stand_in, raising=False)
+    monkeypatch.setattr(course, "load", stand_in)
+    monkeypatch.setattr("torch.compile", lambda forward: forward)
+    variables = {}
+    for cell in code_cells(path):
+        exec("".join(cell["source"]), variables)
+    assert panels and not any(panel.refusal for panel in panels)
+    for panel in panels.copy():
+        if not isinstance(panel, widgets.Playground):  # test_widgets.py drives its switches
+            assert all("<b>$x^$" in refusal for refusal in drive(panel))  # only the nonsense that `drive` types
+            assert panel.image.value
+
+
+@every_notebook
+def test_saved_notebooks_read_well_without_a_kernel(path):
+    outputs = [output for cell in code_cells(path) for output in cell["outputs"]]
+    assert all(cell["execution_count"] for cell in code_cells(path))
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output.get("name") == "stderr" or output["output_type"] == "error" for output in outputs)
+    assert "jupyter.widget" not in path.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((\w+\.ipynb)\)", path.read_text(encoding="utf-8")):
+        assert (path.parent / link).exists()
+
+
+def test_every_exercise_is_in_its_lesson():
+    for name, exercise in exercises.CATALOGUE.items():
+        sources = ["".join(cell["source"]) for cell in code_cells(notebook_paths()[exercise.lesson])]
+        assert any(f"def {name}(" in source and source.endswith(f"exercises.check({name})") for source in sources)
