@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-PATIENCE = 240_000  # ms
+PATIENCE = 150_000  # ms
 NO_NEWS = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
 
 
@@ -56,7 +56,7 @@ def jupyterlab(folder, theme="Light", height=800):
 
 def run_all(page, address, token, notebook):
     page.goto(f"{address}/lab/workspaces/{notebook}/tree/{notebook}.ipynb?token={token}")
-    page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for()
+    page.get_by_text("(ipykernel) | Idle").wait_for()
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.locator(".lm-Menu-item[data-command='runmenu:run-all']").click()
     last = page.locator(".jp-CodeCell .jp-InputPrompt").last

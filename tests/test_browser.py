@@ -30,7 +30,7 @@ def test_the_server_asks_for_its_token(lab):
 
 def test_a_lesson(lab):
     run_all(*lab, "01_decoding_loop")
-    panel = lab[0].locator(".jp-OutputArea-output.jupyter-widgets").first
+    panel = lab[0].locator(".widget-vbox").first
     expect(panel).to_contain_text("9 tokens computed")
     picture_changes(panel, lambda: panel.get_by_label("cache").select_option("none"))
     expect(panel).to_contain_text("35 tokens computed")
@@ -39,7 +39,7 @@ def test_a_lesson(lab):
 
 def test_the_playground(lab):
     run_all(*lab, "10_playground")
-    panel = lab[0].locator(".jp-OutputArea-output.jupyter-widgets").first
+    panel = lab[0].locator(".widget-vbox").first
     panel.get_by_label("layout").select_option("padded")
     panel.get_by_label("cache", exact=True).select_option("none")
     expect(panel.get_by_label("chunk_size")).to_be_disabled()

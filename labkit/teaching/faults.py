@@ -117,8 +117,11 @@ class MutatedPrefix(Faulty):
         self.insert(row, row.shared, leftovers, "stale")
         row.lane, row.opened, self.held = row.parent.lane, True, row.tokens  # the very lane, not a fork
 
+    def roll_back(self, row: Row, feed: Feed) -> None:
+        """Everything that was fed stays."""
+
     def release(self, row: Row) -> None:
-        """The lane is the prefix's, so it stays."""
+        """The lane is the prefix's, so it stays too."""
 
 
 class GapUnderWindow(Faulty):
