@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import labkit
 from labkit import LabkitError
-from labkit.models import kernels, loading
+from labkit.models import loading, routines
 from labkit.models.traits import cache_bytes_per_token
 from tests.tiny import FAMILIES, alone, assert_exact, build, ids, talking, tiny, with_prefix
 
@@ -69,8 +69,8 @@ def test_gpu_runs_in_half_precision(dtype, options):
     assert run.layout == options.get("layout", "packed") and all(-20 < x <= 0 for row in run.logprobs for x in row)
 
 
-@pytest.mark.parametrize("kernel", kernels.available())
-@pytest.mark.parametrize("family", ["llama", "opt"])
+@pytest.mark.parametrize("kernel", routines.available())
+@pytest.mark.parametrize("family", ["llama", "opt", "qwen2", "gptj", "gemma2", "olmo2"])
 def test_every_kernel_is_exact_and_follows_edited_weights(kernel, family):
     model = labkit.Model(build(family))
     before = assert_exact(model, with_prefix(5, 2, 7), kernel=kernel)
@@ -230,3 +230,13 @@ def test_the_engine_loads_no_plotting_or_notebook_library():
     code = "import labkit, sys; assert 'torch' not in sys.modules; labkit.generate, labkit.load; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "torch" in loaded and not {"matplotlib", "ipywidgets", "IPython", "datasets"} & set(loaded)
+
+
+@pytest.mark.parametrize("kernel", routines.available())
+def test_every_kernel_follows_edited_biases_and_norms(kernel):
+    model = labkit.Model(build("qwen2"))
+    before = assert_exact(model, [ids(6)], kernel=kernel)
+    for name, weight in model.hf.named_parameters():
+        if weight.ndim == 1:
+            weight.data += torch.linspace(0, len(name) / 30, len(weight))
+    assert assert_exact(model, [ids(6)], kernel=kernel).token_ids != before.token_ids

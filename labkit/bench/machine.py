@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from labkit.devices import synchronize
-from labkit.models import kernels
+from labkit.models import routines
 from labkit.models.model import Model
 from labkit.results.run import Run
 
@@ -56,8 +56,8 @@ def measure_roofline(model: Model) -> Roofline:
     on_cpu = device.type == "cpu" and dtype == torch.float32
     reading = min(_best([layer.weight.sum for layer in layers], device) for _ in range(2))
     computing = float("inf")
-    for name in kernels.available() if on_cpu else ["torch"]:
-        forwards = [kernels.KERNELS[name](layer) for layer in layers]
+    for name in routines.available() if on_cpu else ["torch"]:
+        forwards = [routines.KERNELS[name](layer) for layer in layers]
         reading = min(reading, _best([lambda f=f: f(one) for f in forwards], device))
         computing = min(computing, _best([lambda f=forwards[0]: f(many)], device))
     head, table = model.hf.get_output_embeddings().weight, model.hf.get_input_embeddings().weight

@@ -31,6 +31,12 @@ class Entries:
     def labkit(self, name: str, **options: Any) -> Contender:
         return Contender(name, {"": partial(generate, self.model, self.prompts, **self.own | options)})
 
+    def drafting(self, name: str, draft: Model) -> Contender:
+        """With as many schedules to choose from as transformers' speculation gets."""
+        run = partial(generate, self.model, self.prompts, draft=draft, **self.own)
+        schedules = {f"constant {k}": partial(run, draft_tokens=k) for k in (5, 10)}
+        return Contender(name, schedules | {s: partial(run, draft_schedule=s) for s in ("heuristic", "adaptive")})
+
     def with_and_without_kernels(self, name: str, **options: Any) -> list[Contender]:
         plain = [self.labkit(f"{name}, kernel='torch'", kernel="torch", **options)]
         return [self.labkit(name, **options), *(plain if self.model.device.type == "cpu" else [])]
@@ -88,7 +94,11 @@ def code_edit(inputs: Inputs) -> list[Race]:
         Contender("generate(), lookup", lookups),
     ]
     by_model = [
-        *entries.with_and_without_kernels("labkit, draft model", draft=draft),
+        entries.drafting("labkit, draft model", draft),
+        entries.labkit("labkit, draft model (adaptive, the default)", draft=draft),
+        entries.labkit(
+            "labkit, draft model, kernel='torch' (constant 10)", draft=draft, draft_tokens=10, kernel="torch"
+        ),
         entries.labkit("labkit, no draft"),
         entries.batched((1,)),
         Contender("generate(), draft model", _assistants(draft, entries.generate_alone)),

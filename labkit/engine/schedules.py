@@ -8,7 +8,6 @@ from labkit.engine.row import Row
 from labkit.results.trace import Feed, Pass
 
 MEMORY = 0.93  # what is left of old measurements after a round
-MARGIN = 1.05  # costs are measured roughly, and a near tie is not worth the risk
 
 
 class Constant:
@@ -100,7 +99,7 @@ class Adaptive(Constant):
         self.seconds = MEMORY * self.seconds + check.seconds + sum(drafts)
 
     def _length(self, evidence: Evidence, cost: float) -> int:
-        worthwhile = sum(evidence.chance**k > MARGIN * cost for k in range(1, self.tokens + 1))
+        worthwhile = sum(evidence.chance**k > cost for k in range(1, self.tokens + 1))
         retry = evidence.rested >= evidence.patience and cost < 1
         return max(worthwhile, min(2, self.tokens) * retry)
 

@@ -13,7 +13,8 @@ from transformers.utils import is_flash_attn_2_available
 
 from labkit.errors import LabkitError
 from labkit.models import traits
-from labkit.models.kernels import Forward, Kernels
+from labkit.models.kernels import Kernels
+from labkit.models.routines import Forward
 
 
 class Model:
