@@ -190,3 +190,7 @@ def test_compile_makes_one_graph_for_every_token(monkeypatch):
 def test_compile_with_the_real_compiler():
     torch.compiler.reset()
     assert_exact(labkit.Model(build("llama", num_hidden_layers=1)), with_prefix(5, 2, 6), 6, compile=True)
+
+
+def test_a_sliding_cache_without_a_window_says_that_it_frees_nothing():
+    assert "nothing is freed" in assert_exact(tiny(), [ids(9)], cache="sliding").notes[0]

@@ -24,12 +24,12 @@ COLUMNS = {
 
 def support(family):
     cells = []
-    for name, options in COLUMNS.items():
+    for options in COLUMNS.values():
         try:
             run = assert_exact(tiny(family), with_prefix(8, 1, 7, 3, 3), 6, share_prefix=True, chunk_size=3, **options)
             cells.append("exact" if options.get("layout", run.layout) == run.layout else f"exact, as {run.layout}")
         except LabkitError:
-            cells.append("no window" if name == "sliding cache" else "refused")
+            cells.append("refused")
     return cells
 
 
@@ -79,8 +79,6 @@ rows = st.lists(st.tuples(tokens, st.integers(0, VOCAB - 1), st.integers(0, 8)),
 def test_any_switches_give_the_tokens_of_the_row_alone(family, prefix, rows, options):
     model, prompts = tiny(family), [[*prefix, *middle, last] for middle, last, _ in rows]
     options = options | {"draft": {"self": model, "other": tiny("gpt2", 1)}.get(options["draft"], options["draft"])}
-    if not model._window and options["cache"] == "sliding":
-        options["cache"] = "dynamic"
     if (model._window and options["layout"] == "gap") or (family == "bart" and options["layout"] != "equal_length"):
         options["layout"] = None
     assert_exact(model, prompts, [limit for _, _, limit in rows], **options)

@@ -119,7 +119,7 @@ def test_running_out_of_memory_names_the_options():
         (["a"], {"share_prefix": "no"}, "True or False"),
         (["a"], {"stop": ["x", ""]}, "empty stop"),
         (["a"], {"cache": "none", "share_prefix": True}, "lives in the cache"),
-        (["a"], {"cache": "sliding"}, "no sliding window"),
+        (["a"], {"cache": "paged", "window": 8}, "belongs to cache='sliding'"),
         (["a"], {"num_beams": 2, "draft": "lookup"}, "use one of them"),
         (["a"], {"draft": "lokup"}, "Use 'lookup'"),
         (["a"], {"language": "en"}, "for Whisper"),

@@ -140,7 +140,7 @@ def test_every_switch_of_the_playground(ground, monkeypatch):
                 assert press(ground) is None
                 assert name == "stop" or widget.value in (None, "model", list(ground.runs.values())[-1].settings[name])
         switches[other].value = before
-    assert blocked == ["sliding"]
+    assert blocked == []
     for source in ("stock questions", "uneven requests", "code edits"):
         ground.picker.source.value, ground.picker.rows.value = source, 2
         assert press(ground) is None
@@ -149,8 +149,8 @@ def test_every_switch_of_the_playground(ground, monkeypatch):
 def test_the_playground_gives_reasons(ground):
     ground.controls["num_beams"].value = 2
     assert ground.controls["draft"].disabled and "beams keep several" in ground.status.value
-    ground.controls["cache"].value = "sliding"
-    assert ground.buttons["Run"].disabled and "no sliding window" in ground.status.value
+    ground.controls["window"].value, ground.controls["cache"].value = 16, "paged"
+    assert ground.buttons["Run"].disabled and "window belongs to" in ground.status.value
     ground.model_name.value = "/no/such/folder"
     assert "Found no model" in press(ground, "Load")
 

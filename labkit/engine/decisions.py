@@ -31,8 +31,6 @@ def check_model(model: Model, options: Options) -> None:
         raise LabkitError("Stop strings need a tokenizer. Use labkit.Model(hf_model, tokenizer), or eos_token_id.")
     if options.window and model._window:
         raise LabkitError(f"{model.name} has a window of its own ({model._window}). Leave out window.")
-    if options.cache == "sliding" and not (options.window or model._window):
-        raise LabkitError(f"{model.name} has no sliding window. Give window=N to force one, which is lossy.")
     if model._cross_attends and (options.prefix or options.compile):
         raise LabkitError("prefix and compile are for decoder-only models. Leave them out.")
     if isinstance(draft, Model):
@@ -134,6 +132,10 @@ def _remark(model: Model, options: Options, remarks: Remarks) -> None:
         remarks.lossy.append(f"a window of {options.window} is forced on a model without one")
     if torch.finfo(model.dtype).bits < 32:
         remarks.lossy.append("half precision rounds differently in different batches")
+    if options.cache == "sliding" and not (options.window or model._window):
+        remarks.notes.append(f"{model.name} has no sliding window, so nothing is freed. window=N forces one.")
+    if options.draft is None and (options.draft_tokens or options.draft_schedule):
+        remarks.notes.append("There is no draft, so draft_tokens and draft_schedule do nothing.")
     config = getattr(model.hf, "generation_config", None)
     neutral = {"do_sample": False, "repetition_penalty": 1, "num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0}
     neutral |= dict.fromkeys(("forced_bos_token_id", "bad_words_ids"), False)

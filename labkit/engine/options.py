@@ -147,7 +147,6 @@ def _conflict(options: Options) -> str | None:
         (beams and o.draft is not None, "A draft guesses one continuation and beams keep several: use one of them."),
         (beams and samples, "Beam search does not sample: leave out temperature, top_k and top_p, or num_beams."),
         (beams and o.on_token, "The best beam is only known at the end, so it cannot stream: leave out on_token."),
-        (o.draft is None and (o.draft_tokens or o.draft_schedule), "draft_tokens and draft_schedule need a draft."),
     ]
     return next((reason for broken, reason in rules if broken), None)
 

@@ -1,7 +1,5 @@
 """Everything that a run needs, made before its clock starts. Bad input is refused before the model does any work."""
 
-import secrets
-from collections import Counter
 from typing import Any
 
 import torch
@@ -12,22 +10,20 @@ from labkit.caches.quantized import QuantizedStore
 from labkit.caches.static import StaticStore
 from labkit.caches.store import Store
 from labkit.engine import decisions, drafts, schedules, sharing, stored_prefix
-from labkit.engine.options import MODELS_OWN, Options
+from labkit.engine.intake import make_rows
+from labkit.engine.options import Options
 from labkit.engine.prompts import read_prompts
 from labkit.engine.row import Row
 from labkit.engine.sampling import Sampler
 from labkit.engine.scheduler import plan_waves
 from labkit.engine.sources import Listener, Sources
 from labkit.engine.speech import Speech
-from labkit.engine.text import Text
 from labkit.errors import LabkitError
-from labkit.models import traits
 from labkit.models.model import Model
 from labkit.passes.encoder import CrossAttention, same_encoder
 from labkit.passes.probe import probe
 from labkit.passes.runner import Recorder, Runner
 
-DEFAULT_NEW_TOKENS = 64
 WORTH_SHARING = 4  # tokens; a shorter prefix does not pay for its extra pass
 
 
@@ -42,7 +38,7 @@ class Setup:
         self.model, self.options, self.remarks, self.recorder = model, options, decisions.Remarks(), Recorder()
         self.inputs = read_prompts(model, prompts)
         self.speech = Speech(model, options) if model._hears else None
-        self.rows = self._make_rows()
+        self.rows = make_rows(model, self.inputs, options, self.speech)
         self.beams: list[list[Row]] = [[] for _ in self.rows]
         live = [row for row in self.rows if row.limit]
         if live:
@@ -55,44 +51,6 @@ class Setup:
         self.runner = self._make_target()
         self.sources = Sources(self.inputs, [Listener(self.runner, model, self.runner.kernels)] * model._cross_attends)
         self.drafter, self.schedule = self._make_drafter(), self._make_schedule()
-
-    def _make_rows(self) -> list[Row]:
-        model, o, count = self.model, self.options, len(self.inputs)
-        prompts, lengths = self.inputs, [0] * count
-        if model._cross_attends:  # the prompt goes to the encoder, and the decoder starts from a token of its own
-            prompts = [self.speech.prompt if self.speech else [self._start_token()]] * count
-            lengths = [model._config.max_source_positions if self.speech else len(ids) for ids in self.inputs]
-        if o.max_new_tokens is None:
-            room = (traits.context_limit(model._config)[0] or 1 << 30) - max(map(len, prompts), default=0)
-            o.max_new_tokens = max(1, room if self.speech else min(room, DEFAULT_NEW_TOKENS))
-        eos = model._eos_ids if o.eos_token_id == MODELS_OWN else o.eos_token_id
-        o.eos_token_id = [token for token in (eos if isinstance(eos, list) else [eos]) if token is not None]
-        if o.temperature is None:
-            o.temperature = 1.0 if o.top_k or o.top_p else 0.0
-        names = ("max_new_tokens", "stop", "stop_when", "temperature", "seed", "arrivals")
-        settings = zip(*(o.per_row(name, count) for name in names), strict=True)
-        rows: list[Row] = []
-        repeats: Counter[tuple[object, int]] = Counter()
-        for index, (limit, stops, stop_when, temperature, seed, arrival) in enumerate(settings):
-            ids, source = prompts[index], self.inputs[index]
-            row = Row(index, ids.copy(), len(ids), limit, o.eos_token_id, stop_when, temperature or 0.0)
-            row.arrival, row.source_length = arrival or 0.0, lengths[index]
-            if temperature:
-                # Keyed by the prompt, not by its place in the list. Copies of a prompt get streams of their own.
-                key = (secrets.token_hex() if seed is None else seed, hash(tuple(source[:: len(source) // 9999 + 1])))
-                row.seed = f"{key} {repeats[key]}"
-                repeats[key] += 1
-            row.text = Text(model.tokenizer, model._special_ids, stops)
-            row.text.follow(ids)
-            row.finish_reason = None if limit else "length"
-            rows.append(row)
-        return rows
-
-    def _start_token(self) -> int:
-        for config in (self.model.hf.generation_config, self.model._config):
-            if (token := getattr(config, "decoder_start_token_id", None)) is not None:
-                return token
-        raise LabkitError(f"{self.model.name} names no decoder_start_token_id. Set it in its generation config.")
 
     def _share(self, rows: list[Row]) -> None:
         o = self.options

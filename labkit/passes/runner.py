@@ -113,19 +113,8 @@ class Runner:
         }
         if self.role == "draft":  # the target's table may be the larger one; a wrong id only costs a bad guess
             inputs["input_ids"] = inputs["input_ids"].clamp(max=model._vocabulary_size - 1)
-        if step.packed:
-            windows = [self.forced_window or window for window in model._windows]
-            inputs["packed"] = packed.PackedAttention(
-                step, lanes, self.store, self.prefix_length, windows, model.dtype, model.attention == "eager"
-            )
-            inputs["cache"] = Bridge(self.store, slots, None, None, past=0)
-            ends = accumulate(feed.count for feed in step.feeds)
-            kept = [i for feed, end in zip(step.feeds, ends, strict=True) for i in range(end - feed.logits, end)]
-        else:
-            mask = put(step.attention_mask, device)
-            inputs["attention_mask"] = rectangle.mask_4d(step, mask, model.dtype) if self.mask_4d else mask
-            inputs["cache"] = rectangle.bridge(step, lanes, self.store, slots, fixed_shape=compiled is not None)
-            kept = list(range(step.width - max(feed.logits for feed in step.feeds), step.width))
+        layout_inputs, kept = (self._packed if step.packed else self._rectangle)(step, lanes, slots)
+        inputs |= layout_inputs
         # The vocabulary is large, so logits are computed only in the columns that need them.
         columns = put(kept, device)
         if "logits_to_keep" in model._arguments:
@@ -142,6 +131,22 @@ class Runner:
         if step.packed or all(feed.logits == len(kept) for feed in step.feeds):
             return logits.flatten(0, 1)
         return torch.cat([row[len(kept) - feed.logits :] for row, feed in zip(logits, step.feeds, strict=True)])
+
+    def _packed(self, step: Pass, lanes: list[Lane], slots: torch.Tensor) -> tuple[dict[str, Any], list[int]]:
+        """The layout's own inputs, and the columns that need logits."""
+        model, windows = self.model, [self.forced_window or window for window in self.model._windows]
+        eager = model.attention == "eager"
+        attention = packed.PackedAttention(step, lanes, self.store, self.prefix_length, windows, model.dtype, eager)
+        ends = accumulate(feed.count for feed in step.feeds)
+        kept = [i for feed, end in zip(step.feeds, ends, strict=True) for i in range(end - feed.logits, end)]
+        return {"packed": attention, "cache": Bridge(self.store, slots, None, None, past=0)}, kept
+
+    def _rectangle(self, step: Pass, lanes: list[Lane], slots: torch.Tensor) -> tuple[dict[str, Any], list[int]]:
+        mask = put(step.attention_mask, self.store.device)
+        mask = rectangle.mask_4d(step, mask, self.model.dtype) if self.mask_4d else mask
+        cache = rectangle.bridge(step, lanes, self.store, slots, fixed_shape=self.compiled is not None)
+        kept = range(step.width - max(feed.logits for feed in step.feeds), step.width)
+        return {"attention_mask": mask, "cache": cache}, list(kept)
 
     def _spelled(self, inputs: dict[str, Any], rows: list[int]) -> dict[str, Any]:
         """The same inputs under the names that this model and this version of transformers use."""

@@ -63,6 +63,8 @@ ONLY_WITH: dict[str, tuple[Callable[[dict[str, Any]], object], str]] = {
     "cache_bits": (lambda o: o.get("cache") == "quantized", "Only cache='quantized' rounds."),
     "chunk_remainder": (lambda o: o.get("chunk_size"), "Without chunk_size there is no remainder."),
     "length_penalty": (lambda o: o.get("num_beams"), "It only ranks beams."),
+    "draft_tokens": (lambda o: o.get("draft"), "There is no draft."),
+    "draft_schedule": (lambda o: o.get("draft"), "There is no draft."),
     "share_encoder": (lambda o: o.get("draft") == "model", "Only a draft model can share an encoder."),
 }
 
