@@ -1,5 +1,7 @@
 """Chunked prefill and the cache formats."""
 
+import shutil
+
 import pytest
 import torch
 from transformers import DynamicCache
@@ -187,6 +189,8 @@ def test_compile_makes_one_graph_for_every_token(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.skipif(" " in torch.__file__, reason="torch.compile cannot link against a path with a space in it")
 def test_compile_with_the_real_compiler():
     torch.compiler.reset()
     assert_exact(labkit.Model(build("llama", num_hidden_layers=1)), with_prefix(5, 2, 6), 6, compile=True)

@@ -37,8 +37,10 @@ def run_engine(make_engine: Callable[[], Engine]) -> Run:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-                reason = str(error).strip().partition("\n")[0]
-                raise LabkitError(f"torch.compile failed ({reason}). Leave out compile.") from error
+                raise LabkitError(
+                    f"torch.compile failed ({' '.join(str(error).splitlines()[:2])}). On a CPU it needs a C++ compiler,"
+                    " and torch installed in a path without spaces. Or leave out compile."
+                ) from error
             raise
     # Raised out here, so that no traceback keeps the failed run's tensors alive.
     torch.cuda.empty_cache()
