@@ -30,14 +30,14 @@ class Engine:
 
     def step(self, wave: Wave) -> None:
         self.admit(wave)
+        first_pass = len(self.recorder.trace)
         plan = scheduler.plan_feeds(self.prefixes, self.active, self.options)
-        rows, round_start = [row for row, _ in plan], len(self.recorder.trace)
+        rows = [row for row, _ in plan]
         self.propose(rows)
         feeds = [row.feed(count + len(row.draft)) for row, count in plan]
-        spots = [Spot(row, i) for row, feed in zip(rows, feeds, strict=True) for i in range(feed.logits)]
-        choices = self.runner.run(feeds, [row.lane for row in rows], lambda logits: self.choose(spots, logits))
+        choices = self.run_pass(rows, feeds)
         self.accept(rows, feeds, choices)
-        self.schedule.observe(self.recorder.trace[round_start:])
+        self.schedule.observe(self.recorder.trace[first_pass:])
         self.retire(wave)
 
     def admit(self, wave: Wave) -> None:
@@ -78,6 +78,10 @@ class Engine:
         # The check always adds one token of the target's own, so leave room for it.
         lengths = {row: min(length, row.limit - len(row.output) - 1) for row, length in wanted}
         self.drafter.propose({row: length for row, length in lengths.items() if length})
+
+    def run_pass(self, rows: list[Row], feeds: list[Feed]) -> list[list[float]]:
+        spots = [Spot(row, i) for row, feed in zip(rows, feeds, strict=True) for i in range(feed.logits)]
+        return self.runner.run(feeds, [row.lane for row in rows], lambda logits: self.choose(spots, logits))
 
     def choose(self, spots: list[Spot], logits: torch.Tensor) -> torch.Tensor:
         return self.sampler.choose(spots, logits)

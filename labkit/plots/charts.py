@@ -86,7 +86,7 @@ def _lines(axes: Axes, series: Mapping[str, tuple[Sequence[float], Sequence[floa
     if log:
         axes.set_yscale("log")
     else:
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.25)
     axes.legend(frameon=False, fontsize=8)
 
 

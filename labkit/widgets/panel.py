@@ -35,7 +35,7 @@ def flow(children: list[Any]) -> ui.Box:
 
 
 def as_html(text: str) -> str:
-    return f'<pre style="white-space: pre-wrap; line-height: 1.35; margin: 4px 0">{html.escape(text)}</pre>'
+    return f'<pre style="white-space: pre-wrap; word-break: normal; line-height: 1.35">{html.escape(text)}</pre>'
 
 
 class View:

@@ -74,7 +74,7 @@ class Switchboard:
         self.controls = {name: control(name, values) for group in GROUPS.values() for name, values in group.items()}
         self.controls["stop"].placeholder = r"a stop string; \n is a line break"
         self.defaults = {name: widget.value for name, widget in self.controls.items()}
-        titles = {title: ui.HTML(f"<b>{title}</b>", layout={"min_width": "90px"}) for title in GROUPS}
+        titles = {title: ui.HTML(f"<b>{title}</b>", layout={"min_width": "100px"}) for title in GROUPS}
         self.lines = [ui.HBox([titles[t], flow([self.controls[name] for name in GROUPS[t]])]) for t in GROUPS]
 
     def options(self) -> dict[str, Any]:
