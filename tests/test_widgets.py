@@ -48,7 +48,7 @@ def test_one_drawing_for_each_move_and_nothing_piles_up():
     assert not any(type(thing) is Picture for thing in gc.get_objects())
 
 
-def test_the_slider_never_runs_the_model_and_a_refusal_is_shown():
+def test_no_control_waits_for_the_model_and_a_refusal_is_shown():
     runs = []
 
     def run(layout):
@@ -58,8 +58,8 @@ def test_the_slider_never_runs_the_model_and_a_refusal_is_shown():
     panel = widgets.PassExplorer(run, layout=["padded", "gap", "packed"])
     first = panel.image.value
     panel.slider.value = 2
-    assert runs == ["padded"] and panel.image.value != first
-    assert len(drive(panel)) == 1 and runs == ["padded", "gap", "packed"]
+    assert runs == ["padded", "gap", "packed"] and panel.image.value != first
+    assert len(drive(panel)) == 1 and runs[3:] == ["gap"]  # only the refusal is asked for again
 
 
 @pytest.mark.parametrize("layout", ["gap", "packed"])

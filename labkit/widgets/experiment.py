@@ -44,8 +44,7 @@ class Trial(View):
         self.box.children = [flow(list(self.controls.values())), actions, self.message, self.image]
 
     def carry_out(self) -> None:
-        result = self.draw(partial(run_with_bar, self.bar), **self.values)
-        self.show(*result) if isinstance(result, tuple) else self.show(result)
+        self.present(self.draw(partial(run_with_bar, self.bar), **self.values))
 
 
 class Experiment(Trial):

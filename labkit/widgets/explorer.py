@@ -1,11 +1,15 @@
 """The picture of a pass, with a slider over the passes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
+from itertools import product
+from math import prod
 from typing import Any
 
 import ipywidgets as ui
 
+from labkit.errors import LabkitError
 from labkit.plots import draw_pass
 from labkit.plots.style import Picture
 from labkit.results.run import Run
@@ -13,20 +17,28 @@ from labkit.teaching.mistakes import Outcome
 from labkit.widgets.panel import Panel
 
 Subject = Run | Outcome
+MAX_RUNS = 16
 
 
 class PassExplorer(Panel):
     """Of one run, or of `source(**values)`: the run that the controls ask for. `start` is the first pass shown."""
 
     def __init__(self, source: Run | Callable[..., Subject], start: int = 0, **controls: Any) -> None:
-        # Remembered, so that the slider and a switch flipped back never wait for the model.
-        self.subject = lru_cache(16)(source if callable(source) else lambda: source)
+        self.subject = lru_cache(MAX_RUNS)(source if callable(source) else lambda: source)
         look = {"style": {"description_width": "initial"}, "continuous_update": False}
         self.slider = ui.IntSlider(start, 0, max(start, 1), description="pass", **look)
         self.row = ui.Dropdown(options=[("any", -1)], description="full mask of row", style=look["style"])
         self.row.layout.width = "auto"
         self.shown: Subject | None = None
         super().__init__(self._draw, **controls, pass_number=self.slider, row=self.row)
+        self._run_ahead({name: [False, True] if isinstance(v, bool) else v for name, v in controls.items()})
+
+    def _run_ahead(self, choices: dict[str, Any]) -> None:
+        """A few short runs are made now, so that no control has to wait for the model."""
+        if all(isinstance(v, list | tuple) for v in choices.values()) and prod(map(len, choices.values())) <= MAX_RUNS:
+            for values in product(*choices.values()):
+                with suppress(LabkitError):  # shown when the learner gets there
+                    self.subject(**dict(zip(choices, values, strict=True)))
 
     def _draw(self, pass_number: int, row: int, **values: Any) -> tuple[Picture, str]:
         subject = self.subject(**values)

@@ -1,5 +1,6 @@
 """Controls above a picture that follows them."""
 
+import gc
 import html
 from base64 import b64encode
 from collections.abc import Callable, Iterator
@@ -60,6 +61,9 @@ class View:
         self.image.layout.display = "none" if picture is None else "block"
         self.message.value = as_html(text) if text else ""
 
+    def present(self, result: Picture | tuple[Picture, str]) -> None:
+        self.show(*result) if isinstance(result, tuple) else self.show(result)
+
     def button(self, label: str, action: Callable[[], None], style: str = "") -> ui.Button:
         def clicked(button: ui.Button) -> None:
             button.disabled = True
@@ -115,10 +119,14 @@ class Panel(View):
     def refresh(self) -> None:
         if self.drawing:  # drawing may move a slider's end, which must not draw again
             return
-        self.drawing = True
+        # A picture is thousands of objects. If the collector meets them alive, it soon walks all of torch's too,
+        # which takes longer than drawing. So it waits until the picture has been dropped.
+        self.drawing, collecting = True, gc.isenabled()
+        gc.disable()
         try:
             with self.guarded():
-                result = self.draw(**self.values)
-                self.show(*result) if isinstance(result, tuple) else self.show(result)
+                self.present(self.draw(**self.values))
         finally:
             self.drawing = False
+            if collecting:
+                gc.enable()
