@@ -1,5 +1,9 @@
 """The smallest real models, against transformers' own generate()."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -68,3 +72,16 @@ def test_whisper_transcribes_real_speech_as_transformers_does(whisper, shared_da
     run = labkit.generate(whisper, paths, language="en", task="transcribe", draft="lookup")
     theirs = [peers.transcribe(whisper, read_audio(path, 16000), language="en", task="transcribe")[0] for path in paths]
     assert len(paths) == 8 and run.texts == whisper.tokenizer.batch_decode(theirs, skip_special_tokens=True)
+
+
+def test_a_downloaded_model_loads_without_a_network(tmp_path):
+    def python(code, **variables):
+        env = os.environ | {"HF_HUB_CACHE": str(tmp_path), **variables}
+        return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+
+    fetched = python(f"from labkit.models import hub; print(hub.download({WHISPER_DRAFT!r}))")
+    if "cannot be reached" in fetched.stderr:
+        pytest.skip("needs the Hub")
+    assert int(fetched.stdout) > 100e6, fetched.stderr
+    offline = python(f"import labkit; print(labkit.load({WHISPER_DRAFT!r}).hf.generation_config)", HF_HUB_OFFLINE="1")
+    assert "lang_to_id" in offline.stdout, offline.stderr

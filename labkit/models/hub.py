@@ -1,16 +1,15 @@
 """The Hugging Face Hub: fetching a model's files, and saying what went wrong."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
+import transformers
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
-from tqdm import tqdm
 
 from labkit.errors import LabkitError
 
-FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"]
 PATIENCE = 10  # seconds for the Hub's first answer; without a network it fails at once
 
 
@@ -45,24 +44,21 @@ def is_downloaded(name: str) -> bool:
 
 
 def download(name: str) -> int:
-    """Fetch what `load` needs of one of the lessons' models, and return its size in bytes."""
-    online = check_reachable(name)
-    weights = hub.try_to_load_from_cache(name, "model.safetensors")
-    if not isinstance(weights, str):
-        try:
-            hub.snapshot_download(name, allow_patterns=FILES, ignore_patterns="*/*", local_files_only=not online)
-            weights = hub.hf_hub_download(name, "model.safetensors", local_files_only=True)
-        except Exception as error:
-            raise explain(name, error) from error
-    elif online:  # the small files may be missing after an interrupted download; they need no bar
-        hub.snapshot_download(name, allow_patterns=FILES, ignore_patterns="*/*", tqdm_class=_Silent)
-    return Path(weights).stat().st_size
+    """Fetch what `load` needs of one of the lessons' models, and return its size in bytes.
 
-
-class _Silent(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.pop("name", None)
-        super().__init__(*args, **kwargs | {"disable": True})
+    Files are asked for by name, as `load` does: a mirror of the Hub may not be able to list them.
+    """
+    offline = not check_reachable(name)
+    try:
+        for loader in (transformers.AutoConfig, transformers.AutoTokenizer):
+            loader.from_pretrained(name, local_files_only=offline, trust_remote_code=False)
+        # The weights must lie in the snapshot that transformers chose, or it will not find them offline.
+        commit = Path(str(hub.try_to_load_from_cache(name, "config.json"))).parent.name
+        fetch = partial(hub.hf_hub_download, name, revision=commit, local_files_only=offline)
+        fetch("generation_config.json")
+        return Path(fetch("model.safetensors")).stat().st_size
+    except Exception as error:
+        raise explain(name, error) from error
 
 
 def explain(source: str, error: BaseException) -> LabkitError:
