@@ -84,6 +84,13 @@ def test_users_text_stays_text_in_pictures():
             assert "$x^$" in [text.get_text() for text in picture.findobj(Text)]
 
 
+def test_a_label_that_no_font_has_is_shown_by_its_code():
+    name, run = "\U0010fffd", labkit.generate(tiny(), [ids(4)], max_new_tokens=2)
+    for picture in (plots.draw_comparison({name: run}), plots.draw_bars([name], {"rows": [1]}, "rows")):
+        picture.png()
+        assert any("U+10FFFD" in text.get_text() for text in picture.findobj(Text))
+
+
 def test_the_game_hides_the_mistake_until_it_is_guessed():
     game, seen = widgets.FindTheBug(talking(), seed=0), set()
     while len(seen) < len(game.names):

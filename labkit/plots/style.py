@@ -25,6 +25,10 @@ class Picture(Figure):
         super().__init__(figsize=(WIDTH, height), dpi=100, facecolor="white", layout=layout)
 
     def png(self) -> bytes:
+        for axis in (axis for axes in self.axes for axis in (axes.xaxis, axes.yaxis)):
+            labels = [label.get_text() for label in axis.get_ticklabels()]
+            if labels != (shown := [drawable(label) for label in labels]):
+                axis.set_ticklabels(shown)  # an axis writes its labels anew each time that it is drawn
         for text in self.findobj(Text):
             text.set_parse_math(False)  # a prompt's "$x^$" is text, not a formula
             if not text.get_text().isascii():
