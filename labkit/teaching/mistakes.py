@@ -49,7 +49,7 @@ class Outcome:
     def __repr__(self) -> str:
         comparison = self.run.compare(self.reference)
         lines = [f"{self.mistake.title}, on {self.run.environment['model']}: {comparison}"]
-        for row in [row for row, index in enumerate(comparison.first_difference) if index is not None][:2]:
+        for row in [row for row, text in enumerate(self.run.texts) if text != self.reference.texts[row]][:2]:
             lines.append(f"  row {row}: {self.run.texts[row]!r} instead of {self.reference.texts[row]!r}")
         if self.task.answers:
             lines.append(f"  accuracy with the mistake: {self.task.score(self.run)}")
