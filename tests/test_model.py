@@ -78,6 +78,28 @@ def test_every_kernel_is_exact_and_follows_edited_weights(kernel, family):
     assert assert_exact(model, with_prefix(5, 2, 7), kernel=kernel).token_ids != before.token_ids
 
 
+@pytest.mark.skipif("fbgemm" not in routines.available(), reason="needs an x86 processor")
+@pytest.mark.parametrize("family", ["llama", "opt", "qwen2", "gptj"])
+def test_weights_are_halved_only_where_that_loses_nothing(family):
+    def products(hf):
+        model = labkit.Model(hf)
+        run = assert_exact(model, with_prefix(5, 2, 7), kernel="fbgemm")
+        assert run.compare(assert_exact(model, with_prefix(5, 2, 7), kernel="torch")).drift < 2e-5
+        with torch.profiler.profile() as profile:
+            labkit.generate(model, [ids(3)], max_new_tokens=1, kernel="fbgemm")
+        return {event.name for event in profile.events()} & {"aten::linear", "quantized::linear_dynamic_fp16"}
+
+    assert products(build(family)) == {"aten::linear"}
+    assert products(build(family).bfloat16().float()) == {"quantized::linear_dynamic_fp16"}
+
+
+def test_weights_that_float16_cannot_hold():
+    weight = torch.linspace(-1, 1, 12).bfloat16().float().view(3, 4)
+    assert routines.fits_16_bits(weight)
+    for scale in (2**-30, 2**20, 1.0001):
+        assert not routines.fits_16_bits(weight * torch.tensor([[1], [scale], [1]]))
+
+
 def test_the_model_is_left_as_it_was_after_a_run_and_after_an_error():
     hf = build("gpt2").train()
 

@@ -56,13 +56,14 @@ def measure_roofline(model: Model) -> Roofline:
     on_cpu = device.type == "cpu" and dtype == torch.float32
     reading = min(_best([layer.weight.sum for layer in layers], device) for _ in range(2))
     computing = float("inf")
-    for name in routines.available() if on_cpu else ["torch"]:
+    for name in {*routines.available()} - {"fbgemm"} if on_cpu else ["torch"]:  # that one reads fewer bytes
         forwards = [routines.KERNELS[name](layer) for layer in layers]
         reading = min(reading, _best([lambda f=f: f(one) for f in forwards], device))
         computing = min(computing, _best([lambda f=forwards[0]: f(many)], device))
     head, table = model.hf.get_output_embeddings().weight, model.hf.get_input_embeddings().weight
     body = sum(weight.numel() for weight in model.hf.parameters() if weight is not head and weight is not table)
-    return Roofline(size**3 / computing, count * size**2 * dtype.itemsize / reading, body, head.numel(), dtype.itemsize)
+    stored = 2 if "fbgemm" in model._kernels.choose("auto") else dtype.itemsize
+    return Roofline(size**3 / computing, count * size**2 * dtype.itemsize / reading, body, head.numel(), stored)
 
 
 def _best(calls: list[Any], device: torch.device) -> float:

@@ -36,6 +36,12 @@ class Grid:
     stride: int
     length: int
 
+    def view(self, pool: torch.Tensor) -> torch.Tensor:
+        """[slots, heads, head_dim] -> [rows, heads, length, head_dim]"""
+        (_, heads, head_dim), (slot, head, _) = pool.shape, pool.stride()
+        shape = (self.rows, heads, self.length, head_dim)
+        return pool.as_strided(shape, (self.stride * slot, head, slot, 1), self.first * slot)
+
 
 Place = torch.Tensor | Grid  # a tensor of slot numbers, [rows, length], has to be gathered
 
@@ -91,12 +97,15 @@ class Store(ABC):
         if layer not in self.pools:
             # Zeros, not torch.empty: a masked slot still meets a weight of 0, and 0 * NaN is NaN.
             self.pools[layer] = [new.new_zeros(self.capacity, *new.shape[1:]) for new in (keys, values)]
-        for pool, new in zip(self.pools[layer], (keys, values), strict=True):
-            pool.index_copy_(0, slots.to(pool.device), new)
+        (key_pool, value_pool), slots = self.pools[layer], slots.to(keys.device)
+        key_pool.index_copy_(0, slots, keys)
+        value_pool.index_copy_(0, slots, values)
 
     def read(self, layer: int, place: Place) -> KeysValues:
         """Keys and values as attention wants them: [rows, heads, length, head_dim]."""
         keys, values = self.pools[layer]
+        if isinstance(place, Grid):
+            return place.view(keys), place.view(values)
         return take(keys, place).transpose(1, 2), take(values, place).transpose(1, 2)
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
@@ -129,10 +138,6 @@ class Store(ABC):
         ]
 
 
-def take(pool: torch.Tensor, place: Place) -> torch.Tensor:
-    """[slots, ...] -> [rows, length, ...]"""
-    if isinstance(place, Grid):
-        step = pool.stride(0)
-        shape = (place.rows, place.length, *pool.shape[1:])
-        return pool.as_strided(shape, (place.stride * step, *pool.stride()), place.first * step)
-    return pool.index_select(0, place.flatten().to(pool.device)).unflatten(0, place.shape)
+def take(pool: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    """[slots, ...] -> [rows, length, ...], as a copy."""
+    return pool.index_select(0, slots.flatten().to(pool.device)).view(*slots.shape, *pool.shape[1:])

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from labkit.errors import LabkitError
-from labkit.models.routines import KERNELS, Forward, available, replacements
+from labkit.models.routines import COPYING, Forward, available, fits_16_bits, replacements, rms_norms
 
 TOKEN_COUNTS = (1, 4, 16, 128)  # a pass takes the kernel that won at the next count up
 SAMPLE_BYTES = 100e6  # more than a processor's caches hold, as in a real pass
 WORTH_TUNING = 20e6  # bytes of weights
-LARGEST_COPY = 4e9  # oneDNN wants its own copy of the weights
+LARGEST_COPY = 4e9  # bytes of weights; some kernels keep their own copy
 
 
 class Kernels:
@@ -51,9 +51,8 @@ class Kernels:
     def _forget_if_changed(self) -> None:
         """A copy of weights that their owner has since edited would give wrong tokens."""
         layers = [m for m in self.model.modules() if isinstance(m, nn.Linear) and _is_replaceable(m)]
-        fingerprint: list[object] = [
-            (weight.data_ptr(), weight.sum().item()) for layer in layers for weight in layer.parameters()
-        ]
+        copied = (weight for module in (*layers, *rms_norms(self.model)) for weight in module.parameters())
+        fingerprint: list[object] = [(weight.data_ptr(), weight.sum().item()) for weight in copied]
         fingerprint.append(tuple(map(id, self.model.parameters())))
         if fingerprint != self.fingerprint:
             self.winners = self.winners if layers == self.layers else []
@@ -64,20 +63,21 @@ class Kernels:
         if size < WORTH_TUNING:
             return ["torch"] * len(TOKEN_COUNTS)
         sample = self.layers[: max(1, round(len(self.layers) * SAMPLE_BYTES / size))]
-        names = [name for name in available() if name != "onednn" or size <= LARGEST_COPY]
-        forwards = {name: [KERNELS[name](layer) for layer in sample] for name in names}
+        names = [name for name in available() if name not in COPYING or size <= LARGEST_COPY]
+        names = [name for name in names if name != "fbgemm" or fits_16_bits(sample[0].weight)]
+        forwards = {name: {} if name == "torch" else replacements(name, self.model, sample) for name in names}
         winners = []
         for tokens in TOKEN_COUNTS:
-            inputs = [layer.weight.new_ones(tokens, layer.in_features) for layer in sample]
-            timings = [(_seconds(forwards[name], inputs), name) for _ in range(3) for name in names]
+            inputs = {layer.in_features: layer.weight.new_ones(tokens, layer.in_features) for layer in sample}
+            timings = [(_seconds(sample, forwards[name], inputs), name) for _ in range(3) for name in names]
             winners.append(min(timings)[1])
         return winners
 
 
-def _seconds(forwards: list[Forward], inputs: list[torch.Tensor]) -> float:
+def _seconds(layers: list[nn.Linear], forwards: dict[nn.Module, Forward], inputs: dict[int, torch.Tensor]) -> float:
     started = time.perf_counter()
-    for forward, x in zip(forwards, inputs, strict=True):
-        forward(x)
+    for layer in layers:
+        forwards.get(layer, layer.forward)(inputs[layer.in_features])
     return time.perf_counter() - started
 
 

@@ -83,9 +83,10 @@ class PackedAttention:
     def __call__(self, layer: int, query: torch.Tensor, scale: float, softcap: float | None) -> torch.Tensor:
         """query [1, heads, tokens, head_dim] -> [1, tokens, heads, head_dim]"""
         self.calls += 1
-        outputs = []
+        outputs, (_, heads, _, head_dim) = [], query.shape
         for group in self.groups:
-            q = query[0, :, group.tokens].unflatten(1, (-1, group.width)).transpose(0, 1)  # [rows, heads, width, d]
+            q = query if len(self.groups) == 1 else query[:, :, group.tokens]
+            q = q.view(heads, -1, group.width, head_dim).transpose(0, 1)  # [rows, heads, width, head_dim]
             mask = group.masks[self.windows[layer]]
             mask = mask if mask is None else mask.to(q.device)
             own = self.store.read(layer, group.own)
@@ -94,8 +95,8 @@ class PackedAttention:
                 out = attend_by_hand(q, prefix, own, mask, scale, softcap if self.eager else None)
             else:
                 out = attend_fused(q, *own, mask, scale)
-            outputs.append(out.transpose(1, 2).flatten(0, 1))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+            outputs.append(out.transpose(1, 2).reshape(1, -1, heads, out.shape[-1]))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 def attend_fused(
