@@ -59,6 +59,7 @@ def switches(draw):
         "block_size": draw(st.integers(1, 5)),
         "eos_token_id": draw(st.lists(st.integers(0, VOCAB - 1), max_size=6)),
         "draft": draw(st.sampled_from([None, "lookup", "self", "other"])),
+        "kernel": draw(st.sampled_from(["auto", "stacked"])),
     }
     if options["cache"] != "none":
         options["share_prefix"] = draw(st.booleans())

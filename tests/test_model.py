@@ -70,7 +70,7 @@ def test_gpu_runs_in_half_precision(dtype, options):
 
 
 @pytest.mark.parametrize("kernel", routines.available())
-@pytest.mark.parametrize("family", ["llama", "opt", "qwen2", "gptj", "gemma2", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "opt", "qwen2", "gptj", "gemma2", "olmo2"])
 def test_every_kernel_is_exact_and_follows_edited_weights(kernel, family):
     model = labkit.Model(build(family))
     before = assert_exact(model, with_prefix(5, 2, 7), kernel=kernel)
@@ -91,6 +91,22 @@ def test_weights_are_halved_only_where_that_loses_nothing(family):
 
     assert products(build(family)) == {"aten::linear"}
     assert products(build(family).bfloat16().float()) == {"quantized::linear_dynamic_fp16"}
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+def test_a_fused_block_skips_the_modules_but_never_a_hook(family, monkeypatch):
+    model, calls = labkit.Model(build(family)), []
+    mlp = model.hf.model.layers[0].mlp
+    before = assert_exact(model, PROMPTS, kernel="stacked", chunk_size=4)
+    assert before.compare(assert_exact(model, PROMPTS, kernel="stacked", layout="padded")).drift < 2e-5
+    with monkeypatch.context() as patch:
+        patch.setattr(type(mlp), "__call__", lambda self, x: (calls.append(self), self.forward(x))[1])
+        labkit.generate(model, PROMPTS, max_new_tokens=2, kernel="stacked")
+        assert not calls
+        labkit.generate(model, PROMPTS, max_new_tokens=2, kernel="torch")
+        assert calls
+    mlp.register_forward_hook(lambda module, inputs, output: -3 * output)
+    assert assert_exact(model, PROMPTS, kernel="stacked").token_ids != before.token_ids
 
 
 def test_weights_that_float16_cannot_hold():

@@ -56,7 +56,7 @@ def measure_roofline(model: Model) -> Roofline:
     on_cpu = device.type == "cpu" and dtype == torch.float32
     reading = min(_best([layer.weight.sum for layer in layers], device) for _ in range(2))
     computing = float("inf")
-    for name in {*routines.available()} - {"fbgemm"} if on_cpu else ["torch"]:  # that one reads fewer bytes
+    for name in {*routines.available()} - {"fbgemm", "stacked"} if on_cpu else ["torch"]:  # on these weights, as torch
         forwards = [routines.KERNELS[name](layer) for layer in layers]
         reading = min(reading, _best([lambda f=f: f(one) for f in forwards], device))
         computing = min(computing, _best([lambda f=forwards[0]: f(many)], device))

@@ -10,6 +10,7 @@ from labkit.bench.machine import measure_roofline
 from labkit.bench.peers import Tokens
 from labkit.devices import is_out_of_memory, synchronize
 from labkit.errors import LabkitError
+from labkit.models.kernels import TOKEN_COUNTS
 from labkit.models.model import Model
 from labkit.results.run import Run
 
@@ -64,6 +65,9 @@ class Race:
         assert isinstance(ours.result, Run)
         if drafted := ours.result.trace.drafted_tokens:
             lines.append(f"  {ours.result.trace.accepted_tokens} of {drafted} drafted tokens were accepted.")
+        if self.model._kernels.winners:
+            chosen = zip(TOKEN_COUNTS, self.model._kernels.winners, strict=True)
+            lines.append(f"  CPU kernels, by the tokens in a pass: {', '.join(f'{n}: {name}' for n, name in chosen)}.")
         if self.show_limit:
             roof = measure_roofline(self.model)
             share = roof.share_reached(ours.result) * ours.result.seconds / median(ours.seconds)

@@ -13,7 +13,7 @@ CHOICES = {
     "layout": ("equal_length", "padded", "gap", "packed"),
     "cache": ("none", "dynamic", "static", "paged", "sliding", "quantized"),
     "chunk_remainder": ("short", "single"),
-    "kernel": ("auto", "torch", "transposed", "onednn", "fbgemm"),
+    "kernel": ("auto", "torch", "transposed", "stacked", "onednn", "fbgemm"),
     "draft_schedule": ("constant", "heuristic", "adaptive"),
     "task": ("transcribe", "translate"),
 }

@@ -1,7 +1,8 @@
 """Choosing, by measurement, which of the routines in `routines.py` computes a model's linear layers on a CPU.
 
 This is no decoding technique, and has a switch of its own so that it is never credited to one. But on some
-processors torch's own product is slow, above all for the few tokens that decoding feeds.
+processors torch's own product is slow, above all for the few tokens that decoding feeds. Every kernel but "torch"
+also brings the fusions of `fusions.py`.
 """
 
 import time
@@ -11,12 +12,14 @@ import torch
 from torch import nn
 
 from labkit.errors import LabkitError
-from labkit.models.routines import COPYING, Forward, available, fits_16_bits, replacements, rms_norms
+from labkit.models.fusions import llama_blocks, replacements, rms_norms
+from labkit.models.routines import STACKING, Forward, available, fits_16_bits
 
-TOKEN_COUNTS = (1, 4, 16, 128)  # a pass takes the kernel that won at the next count up
+TOKEN_COUNTS = (1, 4, 32, 256)  # a pass takes the kernel that won at the next count up
 SAMPLE_BYTES = 100e6  # more than a processor's caches hold, as in a real pass
 WORTH_TUNING = 20e6  # bytes of weights
 LARGEST_COPY = 4e9  # bytes of weights; some kernels keep their own copy
+NEWCOMER = 1.05  # so one more kernel is taken only for a clear gain
 
 
 class Kernels:
@@ -53,7 +56,7 @@ class Kernels:
         layers = [m for m in self.model.modules() if isinstance(m, nn.Linear) and _is_replaceable(m)]
         copied = (weight for module in (*layers, *rms_norms(self.model)) for weight in module.parameters())
         fingerprint: list[object] = [(weight.data_ptr(), weight.sum().item()) for weight in copied]
-        fingerprint.append(tuple(map(id, self.model.parameters())))
+        fingerprint.append(tuple(map(id, (*self.model.parameters(), *self.model.modules(), *llama_blocks(self.model)))))
         if fingerprint != self.fingerprint:
             self.winners = self.winners if layers == self.layers else []
             self.layers, self.fingerprint, self.forwards = layers, fingerprint, {}
@@ -63,13 +66,17 @@ class Kernels:
         if size < WORTH_TUNING:
             return ["torch"] * len(TOKEN_COUNTS)
         sample = self.layers[: max(1, round(len(self.layers) * SAMPLE_BYTES / size))]
-        names = [name for name in available() if name not in COPYING or size <= LARGEST_COPY]
-        names = [name for name in names if name != "fbgemm" or fits_16_bits(sample[0].weight)]
-        forwards = {name: {} if name == "torch" else replacements(name, self.model, sample) for name in names}
-        winners = []
+        left_out = {"torch"} if size <= LARGEST_COPY else {*STACKING}  # "stacked" is torch's product in fewer calls
+        left_out |= set() if fits_16_bits(sample[0].weight) else {"fbgemm"}
+        forwards = {name: replacements(name, self.model, sample) for name in available() if name not in left_out}
+        winners: list[str] = []
         for tokens in TOKEN_COUNTS:
             inputs = {layer.in_features: layer.weight.new_ones(tokens, layer.in_features) for layer in sample}
-            timings = [(_seconds(sample, forwards[name], inputs), name) for _ in range(3) for name in names]
+            timings = [
+                (_seconds(sample, forwards[name], inputs) * (1 if name in winners else NEWCOMER), name)
+                for _ in range(3 if tokens > 16 else 7)
+                for name in forwards
+            ]
             winners.append(min(timings)[1])
         return winners
 
@@ -77,7 +84,7 @@ class Kernels:
 def _seconds(layers: list[nn.Linear], forwards: dict[nn.Module, Forward], inputs: dict[int, torch.Tensor]) -> float:
     started = time.perf_counter()
     for layer in layers:
-        forwards.get(layer, layer.forward)(inputs[layer.in_features])
+        forwards[layer](inputs[layer.in_features])
     return time.perf_counter() - started
 
 
