@@ -3,13 +3,17 @@ import json
 import subprocess
 import sys
 import tomllib
+from itertools import islice
 
 import pytest
 from packaging.requirements import Requirement
 
 import labkit
+from labkit.bench import studies
+from labkit.bench.inputs import Inputs
 from labkit.bench.race import Contender, Race
 from labkit.cli.main import main
+from labkit.models import kernels
 from labkit.teaching.notebooks import notebook_paths
 from tests.conftest import ROOT
 from tests.tiny import alone, ids, talking, tiny
@@ -107,6 +111,13 @@ def test_the_benchmark_runs_on_a_random_model(capfd):
     assert main(["bench", "word-problems", "one-row", "--random", "tiny", "--rows", "6", "--repeats", "1"]) == 0
     report = capfd.readouterr().out
     assert report.count("6/6") + report.count("could not run") == 5 and report.count(" 1/1") == 3
+
+
+def test_the_scale_study_counts_the_work_and_not_the_kernels_copy_of_the_weights(monkeypatch):
+    monkeypatch.setattr(kernels, "WORTH_TUNING", 0)
+    _, _, line = islice(studies.scale(Inputs(shape="tiny", device="cpu", rows=1)), 3)
+    name, _, tokens, _, _, peak, *_ = line.replace("x", "").split()
+    assert name == "prompts" and float(tokens) == 10 and 7 < float(peak) < 11
 
 
 def test_the_benchmark_interleaves_and_notices_other_tokens():

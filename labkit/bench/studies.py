@@ -64,7 +64,7 @@ def compilation(inputs: Inputs) -> Iterator[str]:
 def scale(inputs: Inputs) -> Iterator[str]:
     model, rows = inputs.model(), inputs.rows or 8
     yield f"Ten times the size, against {rows} prompts of 48 random ids and 16 new tokens; {model}"
-    yield "  ten times the     tokens   keys read   seconds   peak tensors   Python objects   saved file"
+    yield "  ten times the     passes   tokens   keys read   seconds   peak tensors   Python objects   saved file"
     sizes = {"": (rows, 48, 16), "prompts": (10 * rows, 48, 16), "prompt length": (rows, 480, 16)}
     base: list[float] = []
     for name, (count, length, new_tokens) in (sizes | {"output length": (rows, 48, 160)}).items():
@@ -72,7 +72,7 @@ def scale(inputs: Inputs) -> Iterator[str]:
         figures = _cost(partial(generate, model, prompts, max_new_tokens=new_tokens, eos_token_id=None))
         base = base or figures
         if name:
-            cells = zip(figures, base, (9, 11, 9, 14, 16, 12), strict=True)
+            cells = zip(figures, base, (9, 8, 11, 9, 14, 16, 12), strict=True)
             yield f"  {name:14}" + "".join(f"{now / then:{width}.1f}x" for now, then, width in cells)
     process, held = psutil.Process(), []
     prompts = inputs.random_task(4, 16, (4, 24), 4).prompts
@@ -83,8 +83,8 @@ def scale(inputs: Inputs) -> Iterator[str]:
 
 
 def _cost(work: partial[Run]) -> list[float]:
-    peak = peak_tensor_bytes(work)  # also the warm-up
-    run = _whole(work())
+    _whole(work())  # a first run also builds the kernels, whose copy of the weights would count as its peak
+    run, peak = _whole(work()), peak_tensor_bytes(work)
     keys = sum(feed.count * (feed.start + feed.end + 1) / 2 for feed in run.trace.feeds())
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "run.json"
@@ -95,7 +95,8 @@ def _cost(work: partial[Run]) -> list[float]:
         loaded = Run.load(path)
         objects = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
-        return [loaded.trace.tokens_computed, keys, run.seconds, peak, objects, path.stat().st_size]
+        trace = loaded.trace
+        return [len(trace), trace.tokens_computed, keys, run.seconds, peak, objects, path.stat().st_size]
 
 
 def _whole(run: Run) -> Run:
