@@ -46,7 +46,9 @@ def main(arguments: list[str]) -> None:
         python("-m", "labkit", "download", "--device", "cpu")  # or the notebooks would print download bars
         what = arguments[1:] or ["notebooks", "tests"]
         # Two workers of one thread each: most of the time goes to imports and drawing, which use only one.
-        python("-m", "pytest", "-n2", "--dist=loadfile", "--nbval", *what, LABKIT_DEVICE="cpu", OMP_NUM_THREADS="1")
+        # In the given order, so that the long notebooks start first and the short files fill the end.
+        workers = ("-n2", "--dist=loadfile", "--no-loadscope-reorder")
+        python("-m", "pytest", *workers, "--nbval", *what, LABKIT_DEVICE="cpu", OMP_NUM_THREADS="1")
     else:
         install("lab")
         python("-m", "labkit", "lab", *arguments)

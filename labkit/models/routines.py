@@ -58,8 +58,9 @@ def fbgemm(*layers: nn.Linear) -> Forward:
 
 def fits_16_bits(weight: torch.Tensor) -> bool:
     """Whether float16 would change every output by less than float32's own rounding may."""
-    lost = (weight - weight.half()).norm(dim=1)
-    return bool((lost <= torch.finfo(torch.float32).eps * weight.norm(dim=1)).all())
+    eps = torch.finfo(torch.float32).eps
+    pieces = weight.split(128)  # small enough for the processor's cache
+    return all(((rows - rows.half()).norm(dim=1) <= eps * rows.norm(dim=1)).all() for rows in pieces)
 
 
 def _joined(layers: tuple[nn.Linear, ...]) -> tuple[torch.Tensor, torch.Tensor | None]:
