@@ -48,7 +48,8 @@ def main(arguments: list[str]) -> None:
         # Two workers of one thread each: most of the time goes to imports and drawing, which use only one.
         # In the given order, so that the long notebooks start first and the short files fill the end.
         workers = ("-n2", "--dist=loadfile", "--no-loadscope-reorder")
-        python("-m", "pytest", *workers, "--nbval", *what, LABKIT_DEVICE="cpu", OMP_NUM_THREADS="1")
+        huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # fewer page faults for large tensors, on Linux
+        python("-m", "pytest", *workers, "--nbval", *what, LABKIT_DEVICE="cpu", OMP_NUM_THREADS="1", **huge_pages)
     else:
         install("lab")
         python("-m", "labkit", "lab", *arguments)

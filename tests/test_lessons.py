@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 import labkit
 from labkit import exercises, widgets
-from labkit.models import loading, names
+from labkit.models import kernels, loading, names
 from labkit.teaching import course
 from labkit.teaching.notebooks import notebook_paths
 from labkit.widgets.panel import View
@@ -41,6 +41,7 @@ def test_every_control(path, monkeypatch):
     monkeypatch.setattr(labkit, "load", stand_in, raising=False)
     monkeypatch.setattr(course, "load", stand_in)
     monkeypatch.setattr("torch.compile", lambda forward: forward)
+    monkeypatch.setattr(kernels, "WORTH_TUNING", float("inf"))
     variables = {}
     for cell in code_cells(path):
         exec("".join(cell["source"]), variables)

@@ -72,8 +72,9 @@ class Kernels:
         winners: list[str] = []
         for tokens in TOKEN_COUNTS:
             inputs = {layer.in_features: layer.weight.new_ones(tokens, layer.in_features) for layer in sample}
+            timed = sample[: len(sample) // 2 + 1] if tokens > 32 else sample  # arithmetic rules there, not reading
             timings = [
-                (_seconds(sample, forwards[name], inputs) * (1 if name in winners else NEWCOMER), name)
+                (_seconds(timed, forwards[name], inputs) * (1 if name in winners else NEWCOMER), name)
                 for _ in range(3 if tokens > 16 else 7)
                 for name in forwards
             ]
