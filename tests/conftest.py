@@ -14,6 +14,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 ROOT = Path(__file__).parents[1]
 
 
+def pytest_collection_modifyitems(items):
+    """The notebooks and the real models go first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.suffix == ".py" and not {"checkpoint", "browser"} & set(item.keywords))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
