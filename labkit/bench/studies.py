@@ -66,6 +66,8 @@ def scale(inputs: Inputs) -> Iterator[str]:
     yield f"Ten times the size, against {rows} prompts of 48 random ids and 16 new tokens; {model}"
     yield "  ten times the     passes   tokens   keys read   seconds   peak tensors   Python objects   saved file"
     sizes = {"": (rows, 48, 16), "prompts": (10 * rows, 48, 16), "prompt length": (rows, 480, 16)}
+    # A model's first run also builds what later ones reuse, such as the kernels, and that would count as its peak.
+    _whole(generate(model, inputs.random_task(rows, 0, (48, 48), 2).prompts, max_new_tokens=2))
     base: list[float] = []
     for name, (count, length, new_tokens) in (sizes | {"output length": (rows, 48, 160)}).items():
         prompts = inputs.random_task(count, 0, (length, length), new_tokens).prompts
@@ -83,8 +85,8 @@ def scale(inputs: Inputs) -> Iterator[str]:
 
 
 def _cost(work: partial[Run]) -> list[float]:
-    _whole(work())  # a first run also builds the kernels, whose copy of the weights would count as its peak
-    run, peak = _whole(work()), peak_tensor_bytes(work)
+    peak = peak_tensor_bytes(work)  # also the warm-up
+    run = _whole(work())
     keys = sum(feed.count * (feed.start + feed.end + 1) / 2 for feed in run.trace.feeds())
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "run.json"
