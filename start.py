@@ -91,13 +91,13 @@ def numbers(version: str) -> "list[int]":
 
 
 def is_supported(torch: str) -> bool:
-    lowest, too_high = re.findall(r'"torch>=([\d.]+),<([\d.]+)"', PROJECT.read_text())[0]
+    lowest, too_high = re.findall(r'"torch>=([\d.]+),<([\d.]+)"', PROJECT.read_text(encoding="utf-8"))[0]
     return numbers(lowest) <= numbers(torch) < numbers(too_high)
 
 
 def choose_torch(versions: "list[str]") -> str:
     """The tested version if there is one for this machine, else the nearest below it, else the nearest above."""
-    tested = re.findall(r"^torch==(.*)", TESTED.read_text(), re.MULTILINE)[0]
+    tested = re.findall(r"^torch==(.*)", TESTED.read_text(encoding="utf-8"), re.MULTILINE)[0]
     supported = sorted(filter(is_supported, versions), key=numbers)
     if not supported:
         if not versions and not offered("pip"):
@@ -120,7 +120,7 @@ def why_no_torch(system: str, processor: str) -> str:
 
 def attempts(torch: str) -> "list[str]":
     """Constraints: first the tested versions, and then any, since a new Python has no wheels of older releases."""
-    return [re.sub(r"(?m)^torch==.*", f"torch=={torch}", TESTED.read_text()), f"torch=={torch}\n"]
+    return [re.sub(r"(?m)^torch==.*", f"torch=={torch}", TESTED.read_text(encoding="utf-8")), f"torch=={torch}\n"]
 
 
 def install_with(torch: str, extras: str) -> None:
@@ -131,7 +131,7 @@ def install_with(torch: str, extras: str) -> None:
     for number, attempt in enumerate(attempts(torch)):
         if number:
             print("The tested versions did not install. Trying any that labkit supports.", flush=True)
-        constraints.write_text(attempt)
+        constraints.write_text(attempt, encoding="utf-8")
         if pip("install", *flags, "-c", ".venv/constraints.txt", "-e", f".[{extras}]").returncode == 0:
             return
     sys.exit(

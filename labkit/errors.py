@@ -1,4 +1,4 @@
-"""The one exception that labkit raises on purpose."""
+"""The one exception that labkit raises on purpose, and the wording of its messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,12 @@ from difflib import get_close_matches
 
 class LabkitError(Exception):
     """A refusal. Its message names the cause and the way out."""
+
+
+def describe(failure: BaseException) -> str:
+    """Another library's error, short enough for the middle of a sentence."""
+    message = " ".join(str(failure).split())[:160].rstrip(".")
+    return f"{type(failure).__name__} ({message})" if message else type(failure).__name__
 
 
 def unknown(what: str, given: object, known: Iterable[str]) -> LabkitError:

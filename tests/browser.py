@@ -27,21 +27,21 @@ def jupyterlab(folder, theme="Light", height=768, subshells="disabled"):
         "notebook-extension/tracker": '{"windowingMode": "none"}',  # so that every output is in the page
     }.items():
         (settings / name).parent.mkdir(parents=True, exist_ok=True)
-        (settings / f"{name}.jupyterlab-settings").write_text(content)
+        (settings / f"{name}.jupyterlab-settings").write_text(content, encoding="utf-8")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     token = secrets.token_hex()
     command = [sys.executable, "-m", "labkit", "lab", str(folder / "lessons"), "--port", str(port), "--no-browser"]
     command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly", *NO_NEWS]
     variables = os.environ | {"JUPYTER_TOKEN": token, "JUPYTER_CONFIG_DIR": str(folder / "config")}
-    with (folder / "server.log").open("w") as log:
+    with (folder / "server.log").open("w", encoding="utf-8") as log:
         server = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
     try:
         for _ in range(600):
             with socket.socket() as client:
                 if client.connect_ex(("127.0.0.1", port)) == 0:
                     break
-            assert server.poll() is None, (folder / "server.log").read_text()
+            assert server.poll() is None, (folder / "server.log").read_text(encoding="utf-8")
             time.sleep(0.2)
         with sync_playwright() as playwright:
             page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(

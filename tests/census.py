@@ -238,5 +238,7 @@ if __name__ == "__main__":
         results[kind] = verdicts(kind)
         print(kind, results[kind], flush=True)
     if len(results) == len(TYPES):
-        PAGE.write_text(f"{PAGE.read_text().split(MARK)[0]}{MARK}\n{summary(results)}")
+        PAGE.write_text(
+            f"{PAGE.read_text(encoding='utf-8').split(MARK)[0]}{MARK}\n{summary(results)}", encoding="utf-8"
+        )
     sys.exit(any(outcome.startswith(("WRONG", "CRASH")) for each in results.values() for outcome in each.values()))

@@ -2,11 +2,15 @@ import gc
 import os
 import signal
 import threading
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from labkit.foundation.models.placing import fault_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -18,6 +22,11 @@ if threading.current_thread() is threading.main_thread():  # a job in the backgr
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parents[1]
+# Other processes test this checkout too, whether or not it is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+FOUND = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+REAL_GPU = next((kind for kind, found in FOUND.items() if found and not fault_of(torch.device(kind))), None)
+needs_pip = pytest.mark.skipif(not find_spec("pip"), reason="this Python has no pip")
 
 
 def pytest_collection_modifyitems(items):
@@ -29,9 +38,36 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that torch and transformers have made
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+def pytest_report_header():
+    return f"GPU tests run on: the real {REAL_GPU} device" if REAL_GPU else "GPU tests run on: stand-ins, on the CPU"
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `gpu` runs on this machine's, or else on each stand-in. `gpu("T4")` as a mark names fewer."""
+    if "gpu" in metafunc.fixturenames:
+        named = getattr(metafunc.definition.get_closest_marker("gpu"), "args", ())
+        cards = [REAL_GPU] if REAL_GPU else named or ["T4", "A100", "Mac"]
+        metafunc.parametrize("gpu", [pytest.param(card, marks=pytest.mark.gpu) for card in cards], indirect=True)
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """The device, which is also the one that labkit.load picks."""
+    if REAL_GPU:
+        monkeypatch.setenv("LABKIT_DEVICE", REAL_GPU)
+        return torch.device(REAL_GPU)
+    return request.getfixturevalue("stand_in")(request.param).device
+
+
+@pytest.fixture
+def stand_in():
+    """`stand_in(card)` puts one in place for the rest of the test."""
+    if REAL_GPU:
+        pytest.skip("a stand-in cannot share a process with a real GPU")
+    from tests.stand_in import stand_in
+
+    with ExitStack() as stack:
+        yield lambda card: stack.enter_context(stand_in(card))
 
 
 @pytest.fixture

@@ -14,27 +14,27 @@ def settings_of(widget):
     return [("index", index) for index in [*(i for i in range(len(widget.options)) if i != widget.index), widget.index]]
 
 
+def press_run(panel):
+    """If it has that button. Returns its refusal, in a list."""
+    if "Run" in panel.buttons and not panel.buttons["Run"].disabled:
+        panel.buttons["Run"].click()
+    if panel.failure:
+        raise panel.failure
+    return [panel.refusal] * bool(panel.refusal)
+
+
 def drive(panel, idle=None):
     """Each control through its other values and back, pressing Run if there is one. Returns the refusals.
 
     `idle` gets the controls of a live panel that changed nothing in the view that it opened on.
     """
-    refusals = []
-
-    def press():
-        if "Run" in panel.buttons and not panel.buttons["Run"].disabled:
-            panel.buttons["Run"].click()
-        if panel.failure:
-            raise panel.failure
-        refusals.extend([panel.refusal] * bool(panel.refusal))
-
-    press()
+    refusals = press_run(panel)
     for name, widget in list(panel.controls.items()):
         before, views = (panel.image.value, panel.message.value), set()
         *others, opening = settings_of(widget)
         for trait, value in others:
             setattr(widget, trait, value)
-            press()
+            refusals += press_run(panel)
             views.add((panel.image.value, panel.message.value))
         if idle is not None and views == {before} and not widget.disabled and "Run" not in panel.buttons:
             idle.append(name)

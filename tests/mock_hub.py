@@ -36,6 +36,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(401, {"X-Error-Code": "GatedRepo"})
         if name == "missing":
             return self.send(404, {"X-Error-Code": "RepoNotFound"})
+        if name == "throttled" or (name == "busy" and (weights or file.name == "config.json") and tries <= 2):
+            return self.send(429, {"Retry-After": 7})
+        if name == "proxied":
+            return self.send(403, body=b"<html>Blocked by your organisation</html>")
+        if name == "forbidden":
+            return self.send(403, {"X-Error-Message": "Please enable access to public gated repositories"})
         if name == "down" or (name == "failing" and weights):
             return self.send(503)
         if name == "failing-shard" and file.name.startswith("model-00002") and self.command == "GET" and tries == 1:
@@ -84,8 +90,10 @@ def visit():
 
     import labkit
     from labkit.foundation.models import hub, waiting
+    from labkit.lab.data.reading.hub import _look_up
 
-    time.sleep = lambda _: None  # the client's pauses between its tries
+    pauses = []
+    time.sleep = pauses.append  # the client's, between its tries
     constants.HF_HUB_ETAG_TIMEOUT = constants.HF_HUB_DOWNLOAD_TIMEOUT = waiting.PROMPTLY = IMPATIENT
     seen = {}
 
@@ -93,19 +101,22 @@ def visit():
         return sum(weight.sum().item() for weight in labkit.load(name).hf.parameters())
 
     def attempt(label, action=load):
+        pauses.clear()
         with redirect_stderr(io.StringIO()) as shown:
             try:
                 result = action(f"mock/{label.split()[0]}")
             except labkit.LabkitError as error:
                 result = str(error)
-        seen[label] = {"result": result, "shown": shown.getvalue()}
+        seen[label] = {"result": result, "shown": shown.getvalue(), "pauses": pauses.copy()}
 
     for name in ("whole", "config-first"):
         hub.read_config(f"mock/{name}")
     for label in ("whole", "whole again", "sharded", "sharded again", "gated", "missing", "down", "failing", "slow"):
         attempt(label)
-    attempt("cut")
-    attempt("no-decoder")
+    for label in ("cut", "no-decoder", "busy", "throttled", "proxied", "forbidden"):
+        attempt(label)
+    for label in ("throttled data", "proxied data"):
+        attempt(label, lambda name: _look_up(name)[1])
     attempt("failing-shard")
     attempt("failing-shard is downloaded", hub.is_downloaded)
     attempt("failing-shard again")

@@ -43,6 +43,17 @@ def test_the_textbook_stands_on_four_small_modules_and_nothing_stands_on_the_lab
     assert not any(name.startswith("labkit.lab") for name in imported_by("foundation"))
 
 
+def test_no_text_file_is_read_or_written_in_the_systems_encoding():
+    """ruff sees this only where it can tell that the object is a Path."""
+    unnamed = []
+    for path in [*MODULES.values(), *ROOT.glob("tests/**/*.py"), *ROOT.glob(".ci/*.py"), ROOT / "start.py"]:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            is_text = isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("read_text", "write_text")
+            if is_text and not any(keyword.arg == "encoding" for keyword in node.keywords):
+                unnamed.append(f"{path.name}:{node.lineno}")
+    assert not unnamed
+
+
 def test_a_decode_step_runs_through_the_six_files_that_the_textbook_names(monkeypatch):
     step, files = Engine.step, set()
 

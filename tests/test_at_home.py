@@ -130,9 +130,9 @@ def test_a_wrong_type_is_refused(wrong):
     ],
 )
 def test_a_saved_run_whose_parts_do_not_fit_is_refused_on_loading(tmp_path, damage):
-    document = json.loads(FIRST_FORMAT.read_text())
+    document = json.loads(FIRST_FORMAT.read_text(encoding="utf-8"))
     damage(document)
-    (tmp_path / "run.json").write_text(json.dumps(document))
+    (tmp_path / "run.json").write_text(json.dumps(document), encoding="utf-8")
     with pytest.raises(LabkitError, match="damaged"):
         Run.load(tmp_path / "run.json")
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import nbformat
 import pytest
-from playwright.sync_api import expect
+
+expect = pytest.importorskip("playwright.sync_api").expect
 
 from labkit.lab.teaching.notebooks import notebook_paths
 from labkit.lab.widgets.clicks import DOUBLE_CLICK

@@ -6,9 +6,11 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 import labkit
 from labkit.foundation.inputs.audio import read_audio
+from labkit.foundation.models.hub import is_downloaded
 from labkit.foundation.models.names import GPT2, WHISPER_DRAFT
 from labkit.lab.bench import peers
 from labkit.lab.data import builtin
@@ -17,6 +19,7 @@ from labkit.lab.data.word_problems import asdiv
 from labkit.lab.teaching.variants import with_window
 from tests.tiny import assert_exact
 
+T5 = "google/flan-t5-small"
 pytestmark = pytest.mark.checkpoint
 
 
@@ -55,7 +58,9 @@ def test_gpt2():
 
 
 def test_t5():
-    model = labkit.load("google/flan-t5-small")
+    if constants.HF_HUB_OFFLINE and not is_downloaded(T5):
+        pytest.skip("no lesson downloads it, and HF_HUB_OFFLINE is set")
+    model = labkit.load(T5)
     run = labkit.generate(
         model, ["Translate to German: Good morning.", "Is ice cold?"], max_new_tokens=12, draft="lookup"
     )

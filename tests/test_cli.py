@@ -1,16 +1,13 @@
 import csv
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
-import tomllib
 from itertools import islice
-from types import SimpleNamespace
 
 import pytest
-from IPython.core.inputtransformer2 import TransformerManager
-from packaging.requirements import Requirement
 
 import labkit
 from labkit.foundation.kernels import choice as kernels
@@ -18,8 +15,6 @@ from labkit.lab.bench import studies
 from labkit.lab.bench.inputs import Inputs
 from labkit.lab.bench.race import Contender, Race
 from labkit.lab.cli.main import main
-from labkit.lab.teaching.notebooks import notebook_paths
-from tests.conftest import ROOT
 from tests.tiny import alone, ids, talking, tiny
 
 
@@ -76,9 +71,17 @@ def test_a_mistake_is_one_line_before_torch_is_loaded(here, arguments, message):
     assert message in done.stderr
 
 
+def test_a_name_that_the_outputs_encoding_lacks_is_printed_all_the_same(tmp_path):
+    command = [sys.executable, "-m", "labkit", "lab", "--copy-only", "日本"]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, capture_output=True)
+    assert done.returncode == 0 and rb"lessons to \u65e5\u672c" in done.stdout
+
+
 def test_run_gives_each_rows_verdict(here, tmp_path, capfd):
     reply = labkit.generate(here, ["007"], max_new_tokens=1).texts[0]
-    (tmp_path / "in.json").write_text(json.dumps({"prompt": ["007"] * 3, "answer": [reply, "x\n#### 77", ""]}))
+    (tmp_path / "in.json").write_text(
+        json.dumps({"prompt": ["007"] * 3, "answer": [reply, "x\n#### 77", ""]}), encoding="utf-8"
+    )
     assert reply.strip() and main(["run", "model", "in.json", "--max-new-tokens=1"]) == 0
     rows = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
     assert [(row["expected"], row["correct"]) for row in rows] == [(reply, True), ("77", False), ("", None)]
@@ -129,32 +132,6 @@ def test_results_that_cannot_go_where_they_were_sent_are_kept_elsewhere(here, tm
     assert f"kept in {next(tmp_path.rglob('rows.jsonl'))}" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("source", "installs"),
-    [("https://example.org/kit.git", "git+https://example.org/kit.git"), ("kit-1-py3-none-any.whl",) * 2],
-)
-def test_colab_copies_install_from_the_given_source_and_only_where_needed(tmp_path, monkeypatch, source, installs):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "kit-1-py3-none-any.whl").touch()
-    assert main(["colab", source]) == 0
-    copies, commands = sorted((tmp_path / "colab").glob("*.ipynb")), []
-    shell = SimpleNamespace(run_line_magic=lambda magic, line: commands.append(f"{magic} {line.format(**variables)}"))
-    for path in copies + notebook_paths():  # the originals name no source, and install nothing
-        cell = "".join(next(c for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code")["source"])
-        variables = {"get_ipython": lambda: shell}
-        exec(TransformerManager().transform_cell(cell), variables)
-    assert commands == [f'pip install --quiet "{installs}"'] * len(notebook_paths())
-
-
-def test_colabs_versions_need_no_upgrade():
-    lines = (ROOT / "constraints" / "colab.txt").read_text().splitlines()
-    shipped = dict(line.removesuffix(".*").split("==") for line in lines if "==" in line)
-    needed = [
-        Requirement(line) for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    ]
-    assert [r.specifier.contains(shipped[r.name]) for r in needed if r.name in shipped] == [True] * 5
-
-
 def test_the_benchmark_runs_on_a_random_model(capfd):
     assert main(["bench", "word-problems", "one-row", "--random", "tiny", "--rows", "6", "--repeats", "1"]) == 0
     report = capfd.readouterr().out
@@ -165,7 +142,7 @@ def test_the_four_modes_study_reports_accuracy_and_agreement(here, tmp_path, cap
     problems = [
         {"Body": f"Bo has {'9' * n} hats.", "Question": "How many?", "Answer": n, "Equation": ""} for n in (1, 3)
     ]
-    (tmp_path / "svamp.json").write_text(json.dumps(problems))
+    (tmp_path / "svamp.json").write_text(json.dumps(problems), encoding="utf-8")
     model = talking(max_position_embeddings=512)
     model.hf.save_pretrained(tmp_path / "model")
     assert main(["bench", "four-modes", "--model", "model", "--data", "svamp.json"]) == 0

@@ -50,7 +50,7 @@ def hub(tmp_path, monkeypatch):
             raise ConnectionError("not in the cache")
         for split, rows in HUB[name].items():
             (tmp_path / name).mkdir(parents=True, exist_ok=True)
-            (tmp_path / name / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+            (tmp_path / name / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
         return real_builder(str(tmp_path / name), config, cache_dir=str(tmp_path / "cache"))
 
     monkeypatch.setattr(huggingface_hub, "dataset_info", dataset_info)
@@ -103,9 +103,9 @@ def test_without_a_network_only_the_cache_is_tried(hub):
 def test_a_file_is_known_by_its_columns(tmp_path):
     path = tmp_path / "problems.json"
     for name, rows in (("ASDiv", ASDIV_ROWS), ("SVAMP", SVAMP_ROWS)):
-        path.write_text(json.dumps(rows))
+        path.write_text(json.dumps(rows), encoding="utf-8")
         assert word_problems(path).name == name
-    path.write_text('[{"prompt": "x"}]')
+    path.write_text('[{"prompt": "x"}]', encoding="utf-8")
     with pytest.raises(LabkitError, match="neither ASDiv"):
         word_problems(path)
 

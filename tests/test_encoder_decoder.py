@@ -42,6 +42,16 @@ def test_t5(options):
     assert sorted(row for step in run.trace.of("encoder") for row in step.rows) == [0, 1, 2]
 
 
+def test_whisper_on_a_gpu(gpu):
+    here = whisper(begin_suppress_tokens=list(range(30, 50)), suppress_tokens=list(range(8, 30)))
+    there = copy.deepcopy(here)
+    there.hf.to(gpu)
+    expected = labkit.generate(here, WAVES, max_new_tokens=6).token_ids
+    assert labkit.generate(there, WAVES, max_new_tokens=6, draft=decoder_draft(there, [0])).token_ids == expected
+    there.hf.half()
+    assert labkit.generate(there, WAVES, max_new_tokens=6).lossy
+
+
 def test_t5_beams():
     run = labkit.generate(tiny("t5"), SOURCES, max_new_tokens=6, num_beams=3)
     theirs = [tiny("t5").hf.generate(torch.tensor([s]), max_new_tokens=6, num_beams=3)[0, 1:].tolist() for s in SOURCES]

@@ -118,7 +118,7 @@ def test_the_stub_is_not_solved_and_shows_the_goal(exercise):
 def test_the_stubs_are_formatted(tmp_path):
     pytest.importorskip("ruff")
     for name, exercise in CATALOGUE.items():
-        (tmp_path / f"{name}.py").write_text(exercise.stub)
+        (tmp_path / f"{name}.py").write_text(exercise.stub, encoding="utf-8")
     command = [sys.executable, "-m", "ruff", "format", "--check", "--no-cache", "--line-length=120", str(tmp_path)]
     subprocess.run(command, check=True)
 

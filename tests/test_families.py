@@ -1,5 +1,7 @@
 """The best-known families against the row alone, in every layout and under any switches."""
 
+from functools import cache
+
 import pytest
 import transformers
 from hypothesis import given, settings
@@ -8,7 +10,19 @@ from hypothesis import strategies as st
 import labkit
 from labkit import LabkitError
 from labkit.foundation.kernels.routines import available
-from tests.tiny import FAMILIES, UNLISTED, VOCAB, alone, assert_exact, build, randomised, tiny, with_prefix
+from labkit.foundation.models.placing import pick_dtype
+from tests.tiny import (
+    FAMILIES,
+    UNLISTED,
+    VOCAB,
+    alone,
+    assert_exact,
+    assert_within_rounding,
+    build,
+    randomised,
+    tiny,
+    with_prefix,
+)
 
 # On some versions of transformers.
 PADDED_ONLY = {
@@ -95,6 +109,45 @@ def test_any_switches_give_the_tokens_of_the_row_alone(family, prefix, rows, opt
     if (model.window and options["layout"] == "gap") or (family == "bart" and options["layout"] != "equal_length"):
         options["layout"] = None
     assert_exact(model, prompts, [limit for _, _, limit in rows], **options)
+
+
+def on_a_card(family, options, place):
+    """The switches of a CPU, as far as a GPU has them. `place(family, seed)` gives a model there."""
+    model = place(family, 0)
+    draft = {"self": model, "other": place("gpt2", 1)}.get(options["draft"], options["draft"])
+    kernel = {"stacked": "torch", "native": "fused"}.get(options["kernel"], "auto")
+    layout = None if model.window and options["layout"] == "gap" else options["layout"]
+    can_replay = options["cache"] in (None, "static") and layout in (None, "packed")
+    return model, options | {"draft": draft, "kernel": kernel, "layout": layout, "cuda_graphs": can_replay}
+
+
+def test_any_switches_give_the_tokens_of_the_row_alone_on_a_gpu(gpu):
+    place = cache(lambda family, seed: labkit.Model(build(family, seed).to(gpu)))
+
+    @settings(max_examples=40)
+    @given(st.sampled_from(list(FAMILIES)), tokens, rows, switches())
+    def check(family, prefix, rows, options):
+        model, options = on_a_card(family, options, place)
+        prompts = [[*prefix, *middle, last] for middle, last, _ in rows]
+        assert_exact(model, prompts, [limit for _, _, limit in rows], **options)
+
+    check()
+
+
+def test_any_switches_stay_within_rounding_of_the_row_alone_in_16_bits(gpu):
+    dtype = pick_dtype(None, gpu)
+    place = cache(lambda family, seed: labkit.Model(build(family, seed).to(gpu, dtype)))
+
+    @settings(max_examples=80)
+    @given(st.sampled_from(list(FAMILIES)), tokens, rows, switches())
+    def check(family, prefix, rows, options):
+        model, options = on_a_card(family, options, place)
+        prompts = [[*prefix, *middle, last] for middle, last, _ in rows]
+        run = labkit.generate(model, prompts, max_new_tokens=[limit for _, _, limit in rows], **options)
+        assert run.lossy and not any("ordinary passes" in note for note in run.notes)
+        assert_within_rounding(run, model)
+
+    check()
 
 
 def test_a_fallback_says_so():

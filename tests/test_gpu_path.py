@@ -4,7 +4,7 @@ import inspect
 from collections import Counter
 from functools import partial
 from itertools import pairwise
-from types import SimpleNamespace
+from random import Random
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from labkit import LabkitError
 from labkit.foundation.gpu import attention as gpu_attention
 from labkit.foundation.gpu.graphs import FixedStep
 from labkit.foundation.kernels import attention, routines
-from labkit.foundation.models import loading, names
+from labkit.foundation.models import names
 from labkit.lab.bench import peers
 from labkit.lab.bench.operations import count_operations
 from labkit.textbook.passes import may_see
@@ -29,8 +29,15 @@ GPU = {"tuned_for": "gpu"}
 KINDS = {
     "greedy": ({}, {"do_sample": False}),
     "penalised": ({"repetition_penalty": 1.2},) * 2,
-    "sampled": ({"top_k": 9, "top_p": 0.9, "seed": 0}, {"do_sample": True, "top_k": 9, "top_p": 0.9}),
+    "sampled": ({"top_k": 9, "top_p": 0.9}, {"do_sample": True, "top_k": 9, "top_p": 0.9}),
 }
+
+
+@pytest.fixture(params=[0, None], ids=["the host's numbers", "the device's numbers"])
+def seed(request, monkeypatch):
+    """Without a seed, the numbers are still the same in every run of the test."""
+    monkeypatch.setattr("secrets.randbits", Random(0).getrandbits)
+    return request.param
 
 
 def ragged(rows):
@@ -63,11 +70,16 @@ def test_no_count_grows_with_the_rows(options):
 
 def test_a_sampled_check_of_drafts_does_not_grow_with_the_rows_either():
     def per_pass(rows):
-        counts, run = counted(tiny(), ragged(rows), temperature=1.0, seed=0, draft=tiny("llama", 1), draft_tokens=2)
+        counts, run = counted(tiny(), ragged(rows), temperature=1.0, draft=tiny("llama", 1), draft_tokens=2)
         assert counts.waits <= len(run.trace)
         return counts.operations / len(run.trace)
 
     assert per_pass(90) < 1.1 * per_pass(10)
+
+
+def test_a_seed_adds_only_the_hosts_random_numbers_for_each_row():
+    few, many = (counted(tiny(), ragged(rows), temperature=1.0, seed=0)[0] for rows in (10, 90))
+    assert many.by_name - few.by_name == {"rand": 80 * 5, "copy_": 80 * 5} and many.waits == 5
 
 
 def test_whispers_suppression_works_on_the_whole_batch():
@@ -109,18 +121,18 @@ def test_a_seeded_row_does_not_depend_on_its_batch(draft):
 
 
 @pytest.mark.parametrize("draft", [[0.1, 0.2, 0.7], [0.6, 0.3, 0.1], "lookup"])
-def test_the_check_of_a_batch_keeps_the_targets_distribution(draft):
-    assert fit(draft, [6, 3, 1], temperature=1.0, **GPU) > 0.001
+def test_the_check_of_a_batch_keeps_the_targets_distribution(draft, seed):
+    assert fit(draft, [6, 3, 1], temperature=1.0, seed=seed, **GPU) > 0.001
 
 
-def test_frequencies_over_a_whole_vocabulary_and_from_one_token_to_the_next():
+def test_frequencies_over_a_whole_vocabulary_and_from_one_token_to_the_next(seed):
     weights = torch.arange(1.0, 65) ** -0.7
     run = labkit.generate(
         tiny(),
         [[3]] * 250,
         max_new_tokens=40,
         temperature=1.0,
-        seed=0,
+        seed=seed,
         logits_processors=[lambda *_: weights.log()[None]],
         **GPU,
     )
@@ -222,7 +234,7 @@ def test_the_fixed_step_never_changes_its_operations_shapes_or_addresses(monkeyp
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"), [("wrong", "gave other logits"), ("error", "failed with ZeroDivisionError")]
+    ("fault", "words"), [("wrong", "gave other logits"), ("error", "failed with ZeroDivisionError (integer")]
 )
 def test_a_fixed_step_that_fails_its_own_check_falls_back_with_a_note(monkeypatch, fault, words):
     fill = FixedStep.fill
@@ -255,6 +267,22 @@ def test_a_shared_prefix_with_a_large_bias_is_as_accurate_as_the_fused_path():
         assert (attention.merge(first, [second]).bfloat16() - truth).norm() <= 1.05 * (fused - truth).norm()
 
 
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("masked", [False, True])
+def test_where_torch_would_hold_every_score_the_queries_go_in_tiles(masked, softcap):
+    """Values narrower than the keys, as in latent attention, have no tiled kernel on a CPU."""
+    torch.manual_seed(0)
+    queries, keys, values = torch.randn(2, 4, 513, 8), torch.randn(2, 2, 513, 8), torch.randn(2, 2, 513, 4)
+    mask = attention.additive(may_see(torch.arange(513), torch.arange(513), 99 if masked else None), torch.float32)
+    scores = queries @ keys.repeat_interleave(2, 1).mT * 0.3
+    scores = scores if softcap is None else torch.tanh(scores / softcap) * softcap
+    expected = ((scores + mask).softmax(-1) @ values.repeat_interleave(2, 1)).transpose(1, 2).flatten(0, 1)
+    work = partial(attention.attend, queries, keys, values, mask[None, None] if masked else None, 0.3, softcap)
+    torch.testing.assert_close(work(), expected)
+    counts = count_operations(work)
+    assert (counts.by_name["tanh"] if softcap else len(counts.attention_shapes)) == 3
+
+
 def test_old_mps_gets_no_views(monkeypatch):
     fused = torch.nn.functional.scaled_dot_product_attention
 
@@ -278,13 +306,3 @@ def test_the_lessons_models_fit_the_card(monkeypatch):
     assert names.text_model() == names.CPU_MODEL
     monkeypatch.setenv("LABKIT_MODEL", "mine")
     assert names.text_model() == "mine"
-
-
-def test_a_model_is_loaded_straight_to_its_device(monkeypatch, tmp_path):
-    tiny().hf.save_pretrained(tmp_path)
-    asked = {}
-    monkeypatch.setattr(loading, "pick_device", lambda _: torch.device("cuda:0"))
-    loader = SimpleNamespace(from_pretrained=lambda _, **settings: asked.update(settings) or tiny().hf)
-    monkeypatch.setattr(loading, "_auto_class", lambda _: loader)
-    labkit.load(tmp_path, dtype="float16")
-    assert (asked["device_map"], asked["dtype"]) == (torch.device("cuda:0"), torch.float16)

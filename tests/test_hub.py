@@ -24,6 +24,7 @@ def visit(tmp_path_factory):
         model.tokenizer.save_pretrained(folder / name)
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "LABKIT_QUIET"))}
     variables |= {"HF_HOME": str(folder / "home"), "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+    variables["HF_HUB_DISABLE_SYMLINKS"] = str(os.name == "nt")  # as for most users of Windows; Wine only feigns them
     variables["TQDM_POSITION"] = "-1"  # bars without a terminal
     with serving(folder) as server:
         variables["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
@@ -35,7 +36,7 @@ def visit(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "label", ["whole", "sharded", "slow", "stalled-once", "failing-shard again", "shards-ahead offline"]
+    "label", ["whole", "sharded", "slow", "busy", "stalled-once", "failing-shard again", "shards-ahead offline"]
 )
 def test_the_weights_arrive(visit, label):
     assert visit.seen[label]["result"] == pytest.approx(visit.total)
@@ -46,6 +47,11 @@ def test_the_weights_arrive(visit, label):
     [
         ("gated", "is gated. Accept its terms"),
         ("missing", "Found no model"),
+        ("throttled", "too many requests"),
+        ("throttled data", "too many requests"),
+        ("proxied", "A proxy or firewall refused"),
+        ("proxied data", "A proxy or firewall refused"),
+        ("forbidden", "denied access"),
         ("down", "HTTP status 503"),
         ("failing", "HTTP status 503"),
         ("failing-shard", "HTTP status 500"),
@@ -67,6 +73,11 @@ def test_a_download_shows_progress_even_after_its_config_and_a_load_from_disk_sh
 
 def test_the_wait_for_a_slow_hub_is_announced(visit):
     assert "is slow" in visit.seen["slow"]["shown"]
+
+
+@pytest.mark.parametrize("label", ["busy", "throttled data"])
+def test_a_busy_hub_is_given_the_pause_that_it_asks_for(visit, label):
+    assert "is busy" in visit.seen[label]["shown"] and min(visit.seen[label]["pauses"]) >= 7
 
 
 def test_shards_are_all_fetched_and_none_twice(visit):

@@ -1,6 +1,7 @@
 """Image models against the row alone."""
 
 import pickle
+from copy import deepcopy
 
 import pytest
 import torch
@@ -29,6 +30,18 @@ def times_fed(run, image):
     """How often the first token of each image went through the decoder."""
     fed = [token for feed in run.trace.feeds() for token in feed.tokens(feed.start)]
     return sum(getattr(token, "number", 0) == image and token.place == 0 for token in fed)
+
+
+@pytest.mark.gpu("T4")
+@every_kind
+def test_images_on_a_gpu(gpu, kind):
+    there = labkit.Model(deepcopy(seeing(kind).hf).to(gpu), seeing(kind).processor)
+    chats = [chat(0, "what?"), chat("only text"), chat(2, "what?"), chat(0, "where is it?")]
+    options = {"max_new_tokens": 4, "logits_processors": [no_placeholder(there)]}
+    expected = labkit.generate(seeing(kind), chats, **options).token_ids
+    assert labkit.generate(there, chats, **options).token_ids == expected
+    there.hf.half()
+    assert labkit.generate(there, chats, **options).lossy
 
 
 @every_kind

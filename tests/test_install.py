@@ -7,10 +7,11 @@ import zipfile
 
 import pytest
 
-from tests.conftest import ROOT
+from tests.conftest import ROOT, needs_pip
 
 
 @pytest.mark.slow
+@needs_pip
 def test_a_wheel_has_the_lessons_the_clips_and_the_kernel(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True)
     site = tmp_path / "a site"

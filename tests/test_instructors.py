@@ -18,7 +18,7 @@ MODULE, LEARNER, MARKING, OTTER = re.findall(r"```python\n(.*?)```", PAGE, re.DO
 
 @pytest.fixture
 def pads(tmp_path, monkeypatch):
-    (tmp_path / "week1.py").write_text(MODULE)
+    (tmp_path / "week1.py").write_text(MODULE, encoding="utf-8")
     monkeypatch.syspath_prepend(tmp_path)
     yield __import__("week1").PADS
     del sys.modules["week1"]

@@ -1,9 +1,11 @@
-"""Every control of every panel in every notebook. Small stand-in models keep that quick; nbval runs the real ones."""
+"""Every control of every panel in every notebook. Small models keep that quick; nbval runs the real ones."""
 
 import json
 import re
 import sys
+import warnings
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cache
 from traceback import walk_stack
 
@@ -13,13 +15,15 @@ from transformers import AutoTokenizer
 import labkit
 from labkit import exercises, widgets
 from labkit.foundation.kernels import choice as kernels
-from labkit.foundation.models import loading, names
+from labkit.foundation.models import hub, loading, names
+from labkit.foundation.models.placing import pick_dtype
 from labkit.lab import simulation
+from labkit.lab.bench import machine
 from labkit.lab.data import builtin
 from labkit.lab.teaching import course
 from labkit.lab.teaching.notebooks import notebook_paths
 from labkit.lab.widgets.panel import View
-from tests.driving import drive
+from tests.driving import drive, press_run
 from tests.tiny import build
 from tests.tiny_images import seeing
 
@@ -31,9 +35,9 @@ def code_cells(path):
 
 
 @cache
-def stand_in(name=names.CPU_MODEL, **_):
+def small_model(name=names.CPU_MODEL, **_):
     if "whisper" in name:
-        return loading.load(names.WHISPER_DRAFT) if name == names.WHISPER_DRAFT else stand_in(names.WHISPER_DRAFT)
+        return loading.load(name, device="cpu") if name == names.WHISPER_DRAFT else small_model(names.WHISPER_DRAFT)
     if name == names.IMAGE_MODEL:
         return seeing("idefics3")
     tokenizer = AutoTokenizer.from_pretrained(names.CPU_MODEL)
@@ -68,13 +72,11 @@ def running(waiting):
         sys.setprofile(None)
 
 
-@pytest.mark.checkpoint
-@every_notebook
-def test_every_control_works_and_the_source_that_is_shown_has_run(path, monkeypatch):
+@pytest.fixture
+def panels(monkeypatch):
+    """The panels that a lesson makes. Its data and its simulations are cut short."""
     panels, original = [], View.__init__
     monkeypatch.setattr(View, "__init__", lambda self: (panels.append(self), original(self))[1])
-    monkeypatch.setattr(labkit, "load", stand_in, raising=False)
-    monkeypatch.setattr(course, "load", stand_in)
     monkeypatch.setattr("torch.compile", lambda forward: forward)
     monkeypatch.setattr(kernels, "WORTH_TUNING", float("inf"))
     for name in ("asdiv", "svamp"):
@@ -82,8 +84,23 @@ def test_every_control_works_and_the_source_that_is_shown_has_run(path, monkeypa
     monkeypatch.setattr("labkit.lab.simulation.serving.STEPS", 1)
     few = simulation.Load([(400 + 530 * row, 90) for row in range(14)] * 4, [0.0] * 56)  # but they fill an A100
     monkeypatch.setattr(simulation, "chat_load", lambda count: few)
-    variables, idle = {}, []
-    sources = ["".join(cell["source"]) for cell in code_cells(path)[1:]]  # the first only installs labkit
+    return panels
+
+
+def sources_of(path):
+    return ["".join(cell["source"]) for cell in code_cells(path)[1:]]  # the first only installs labkit
+
+
+def load_with(monkeypatch, load):
+    monkeypatch.setattr(labkit, "load", load, raising=False)
+    monkeypatch.setattr(course, "load", load)
+
+
+@pytest.mark.checkpoint
+@every_notebook
+def test_every_control_works_and_the_source_that_is_shown_has_run(path, panels, monkeypatch):
+    load_with(monkeypatch, small_model)
+    variables, idle, sources = {}, [], sources_of(path)
     with running(shown_code(sources)) as never_ran:
         for source in sources:
             exec(source, variables)
@@ -94,6 +111,33 @@ def test_every_control_works_and_the_source_that_is_shown_has_run(path, monkeypa
             assert all("<b>$x^$" in refusal for refusal in drive(panel, idle))  # the nonsense that `drive` types
             assert panel.image.value
     assert not idle
+
+
+@pytest.mark.checkpoint
+@pytest.mark.gpu("T4")
+@every_notebook
+def test_every_cell_runs_on_a_gpu(gpu, path, panels, monkeypatch, capsys):
+    """As in Colab. Each Run button is pressed once."""
+    loaded = []
+
+    def load(name=names.CPU_MODEL, dtype=None):
+        small = small_model(name)
+        hf = deepcopy(small.hf).to(gpu, pick_dtype(dtype, gpu))
+        loaded.append(labkit.Model(hf, small.processor or small.tokenizer))
+        return loaded[-1]
+
+    load_with(monkeypatch, load)
+    monkeypatch.setattr(hub, "download", lambda name: 0)
+    monkeypatch.setattr(machine, "measure_speeds", lambda *_: (8e12, 3e11))  # products that take a CPU minutes
+    variables = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for source in sources_of(path):
+            exec(source, variables)
+        for panel in panels:
+            assert not press_run(panel) and panel.image.value
+    assert panels and {model.device.type for model in loaded} == {gpu.type}
+    assert not capsys.readouterr().err
 
 
 @every_notebook

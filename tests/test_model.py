@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 import labkit
 from labkit import LabkitError
 from labkit.foundation.kernels import routines
-from labkit.foundation.models import loading
 from labkit.foundation.models.traits import cache_bytes_per_token
 from tests.tiny import FAMILIES, PATHS, alone, assert_exact, build, ids, run_path, talking, tiny, with_prefix
 
@@ -50,7 +49,7 @@ def test_every_kernel_is_exact_and_follows_edited_weights(kernel, family):
     assert assert_exact(model, with_prefix(5, 2, 7), kernel=kernel).token_ids != before.token_ids
 
 
-@pytest.mark.skipif("fbgemm" not in routines.available(), reason="needs an x86 processor")
+@pytest.mark.skipif("fbgemm" not in routines.available(), reason="this build of torch has no fbgemm")
 @pytest.mark.parametrize("family", ["llama", "opt", "qwen2", "gptj"])
 def test_weights_are_halved_only_where_that_loses_nothing(family):
     def products(hf):
@@ -185,18 +184,10 @@ def test_attention_is_offered_only_where_it_runs(folder):
         labkit.load(folder, attention="flash_attention_2")
 
 
-@pytest.mark.parametrize(
-    ("cuda", "mps", "capability", "expected"),
-    [(1, 1, 8, ("cuda", "bfloat16")), (1, 0, 7, ("cuda", "float16")), (0, 1, 0, ("mps", "float16"))],
-)
-def test_the_choice_of_device_and_dtype(monkeypatch, cuda, mps, capability, expected):
-    monkeypatch.delenv("LABKIT_DEVICE")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    device = loading.pick_device()
-    assert (device.type, loading.pick_dtype(None, device)) == (expected[0], getattr(torch, expected[1]))
+def test_a_missing_folder_is_named_without_a_network_too(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(LabkitError, match="Found no model or folder"):
+        labkit.load(tmp_path / "missing")
 
 
 def hub_error(kind, status):
@@ -224,8 +215,10 @@ def test_hub_failures_are_explained(monkeypatch, error, message):
 
 
 def test_remote_code_is_not_run(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}')
-    (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}', encoding="utf-8"
+    )
+    (tmp_path / "own.py").write_text("raise SystemExit('it ran')", encoding="utf-8")
     with pytest.raises(LabkitError, match="trust_remote_code"):
         labkit.load(tmp_path)
 

@@ -92,7 +92,7 @@ def test_the_kernels_are_timed_once_for_a_machine(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "_measure", lambda *given: (timings.append(1), measure(*given))[1])
     first, second = (choice.choose_kernels(labkit.Model(build("llama", seed)), "auto") for seed in (0, 1))
     (path,) = tmp_path.glob("kernels-*.json")
-    assert first == second == tuple(json.loads(path.read_text())) and len(timings) == 1
-    path.write_text('["half a fi')
+    assert first == second == tuple(json.loads(path.read_text(encoding="utf-8"))) and len(timings) == 1
+    path.write_text('["half a fi', encoding="utf-8")
     choice.choose_kernels(labkit.Model(build("llama")), "auto")
     assert len(timings) == 2

@@ -253,10 +253,10 @@ def test_the_file_holds_the_learners_code_and_its_helpers(workshop, notebook, tm
     file.save(path)
     hf, prompts = workshop.model.hf, SMALL.ids(workshop.model)
     assert runpy.run_path(path)["generate"](hf, prompts, [6] * 4) == [alone(hf, prompt, 6) for prompt in prompts]
-    path.write_text("# edited")
+    path.write_text("# edited", encoding="utf-8")
     with pytest.raises(LabkitError, match="exists already"):
         file.save(path)
-    assert path.read_text() == "# edited"
+    assert path.read_text(encoding="utf-8") == "# edited"
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,18 @@ def test_every_switch(ground, monkeypatch):
         switches[other].value = before
 
 
+@pytest.mark.gpu("T4")
+def test_the_kernel_menu_offers_only_what_the_model_can_run(gpu):
+    panel = playground.Playground(talking())
+    menu = panel.controls["kernel"]
+    menu.value = "stacked"
+    there = talking()
+    there.hf.to(gpu)
+    panel.board.update(there)
+    assert {value for _, value in menu.options} == {"auto", "torch", "fused"} and menu.value == "auto"
+    assert panel.board.preset.value == "labkit's defaults" and not panel.board.settling
+
+
 def test_a_preset_sets_every_switch_and_a_switch_unsets_the_preset(ground):
     for name, preset in PRESETS.items():
         ground.board.preset.value = name

@@ -14,7 +14,11 @@ import labkit
 from tests.tiny import tiny, with_prefix
 
 FIXTURES = Path(__file__).parent / "fixtures"
-NAMES = [line.split() for line in (FIXTURES / "released-names.txt").read_text().splitlines() if line[0] != "#"]
+NAMES = [
+    line.split()
+    for line in (FIXTURES / "released-names.txt").read_text(encoding="utf-8").splitlines()
+    if line[0] != "#"
+]
 SEEDED = {
     "sampled": dict(temperature=1.0),
     "filtered": dict(temperature=[0.7, 0, 1.5, 1], top_k=20, top_p=0.9, repetition_penalty=1.2, layout="padded"),
@@ -31,9 +35,11 @@ def seeded_tokens(options):
 
 
 @pytest.mark.parametrize("name", SEEDED)
-def test_seeded_runs_keep_their_tokens(name):
+@pytest.mark.parametrize("tuned_for", ["cpu", "gpu"])
+def test_seeded_runs_keep_their_tokens(name, tuned_for):
     """The fixture was written by the first release. Never regenerate it."""
-    assert seeded_tokens(SEEDED[name]) == json.loads((FIXTURES / "seeded-tokens.json").read_text())[name]
+    released = json.loads((FIXTURES / "seeded-tokens.json").read_bytes())[name]
+    assert seeded_tokens(SEEDED[name] | {"tuned_for": tuned_for}) == released
 
 
 @pytest.mark.parametrize("line", NAMES, ids=lambda line: line[0])

@@ -48,7 +48,7 @@ def test_a_run_comes_back_whole(tmp_path, options):
     run = labkit.generate(talking(), ["same 日本", "same <b>"], max_new_tokens=6, stop=["zz"], **options)
     run.save(tmp_path / "run.json")
     assert view(Run.load(tmp_path / "run.json")) == view(run)
-    (tmp_path / "wide.json").write_text((tmp_path / "run.json").read_text(), encoding="utf-16")
+    (tmp_path / "wide.json").write_text((tmp_path / "run.json").read_text(encoding="utf-8"), encoding="utf-16")
     assert view(Run.load(tmp_path / "wide.json")) == view(run)
 
 
@@ -63,11 +63,11 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
-    (tmp_path / "run.json").write_text("old")
+    (tmp_path / "run.json").write_text("old", encoding="utf-8")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(LabkitError, match="No space"):
         Run.load(FIRST_FORMAT).save(tmp_path / "run.json")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_text(encoding="utf-8") for path in tmp_path.iterdir()] == ["old"]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     ],
 )
 def test_a_bad_file_is_named(tmp_path, change, message):
-    (tmp_path / "run.json").write_text(change(FIRST_FORMAT.read_text()))
+    (tmp_path / "run.json").write_text(change(FIRST_FORMAT.read_text(encoding="utf-8")), encoding="utf-8")
     with pytest.raises(LabkitError, match=message):
         Run.load(tmp_path / "run.json")
 

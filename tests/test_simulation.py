@@ -193,14 +193,14 @@ def test_a_file_of_requests(tmp_path):
     path.write_text("A trace\n\nArrived At;ContextTokens;GeneratedTokens\n10,5;1.200;7\n12;30;2\n", encoding="utf-16")
     assert (read_load(path).lengths, read_load(path).arrivals) == ([(1200, 7), (30, 2)], [0, 1.5])
     assert labkit.simulate(labkit.Model(build("llama")), path).trace[-1].started > 1.5
-    path.write_text("prompt_tokens,new_tokens\n5,many\n")
+    path.write_text("prompt_tokens,new_tokens\n5,many\n", encoding="utf-8")
     with pytest.raises(LabkitError, match="line 2: new_tokens is 'many'"):
         read_load(path)
 
 
 @pytest.mark.slow
 def test_the_error_on_a_model_that_it_was_not_fitted_on(shared_data, tmp_path):
-    lines = (shared_data / "gpu-latencies.csv").read_text().splitlines()
+    lines = (shared_data / "gpu-latencies.csv").read_text(encoding="utf-8").splitlines()
     sample = [line for line in lines if "Qwen" in line][::3]  # `labkit bench cost-model` takes them all
-    (tmp_path / "runs.csv").write_text("\n".join([lines[0], *sample]))
+    (tmp_path / "runs.csv").write_text("\n".join([lines[0], *sample]), encoding="utf-8")
     assert median(abs(run.error({})) for run in estimates.measured_runs(tmp_path / "runs.csv")) < 0.1

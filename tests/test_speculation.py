@@ -74,10 +74,10 @@ def fixed_distribution(probabilities):
     return labkit.Model(hf)
 
 
-def fit(draft, weights, **options):
+def fit(draft, weights, seed=1, **options):
     draft = fixed_distribution(draft) if isinstance(draft, list) else draft
     target = fixed_distribution([0.6, 0.3, 0.1])
-    run = labkit.generate(target, [[0]] * 60, max_new_tokens=25, seed=1, draft=draft, draft_tokens=3, **options)
+    run = labkit.generate(target, [[0]] * 60, max_new_tokens=25, seed=seed, draft=draft, draft_tokens=3, **options)
     counts = Counter(token for row in run.token_ids for token in row)
     assert set(counts) <= set(range(len(weights))) and run.trace.drafted_tokens > 500
     return chisquare([counts[t] for t in range(len(weights))], [1500 * w / sum(weights) for w in weights]).pvalue

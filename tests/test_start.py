@@ -17,14 +17,14 @@ def machine(tmp_path, monkeypatch):
     """pip offers `torch`, and fails its first `failures` installs. `asked` gathers the constraints of each."""
     state = SimpleNamespace(torch="2.16.0, 2.13.0+cpu, 2.11.0", online=True, failures=0, asked=[])
     environment, tested = tmp_path / ".venv", tmp_path / "tested.txt"
-    tested.write_text("soxr==1.2.0\ntorch==2.13.0\n")
+    tested.write_text("soxr==1.2.0\ntorch==2.13.0\n", encoding="utf-8")
 
     def pip(verb, *arguments, **_):
         if verb == "index":
             versions = state.online and (state.torch if "torch" in arguments else "26.0")
             return SimpleNamespace(stdout=f"Available versions: {versions}\n" if versions else "")
         assert "--quiet" not in arguments
-        state.asked.append((environment / "constraints.txt").read_text().split())
+        state.asked.append((environment / "constraints.txt").read_text(encoding="utf-8").split())
         return SimpleNamespace(returncode=len(state.asked) <= state.failures)
 
     changes = dict(ENVIRONMENT=environment, PYTHON=environment, TESTED=tested, pip=pip)

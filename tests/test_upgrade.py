@@ -1,6 +1,7 @@
 """`labkit lab` after an upgrade: untouched lessons are refreshed, and nothing that a learner made is lost."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -31,7 +32,7 @@ def lab(tmp_path, monkeypatch, capsys):
 
     def run(source):
         for name in NAMES:
-            (tmp_path / name).write_text(notebook(source))
+            (tmp_path / name).write_text(notebook(source), encoding="utf-8")
         assert main(["lab", str(run.folder), "--copy-only"]) == 0
         return capsys.readouterr().out
 
@@ -40,14 +41,14 @@ def lab(tmp_path, monkeypatch, capsys):
 
 
 def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*.ipynb")}
+    return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in folder.rglob("*.ipynb")}
 
 
 def test_untouched_run_and_edited_lessons_each_get_their_due(lab):
     lab("old")
     untouched, run, edited = NAMES
-    (lab.folder / run).write_text(only_run(notebook("old")))
-    (lab.folder / edited).write_text(notebook("old", "my answer"))
+    (lab.folder / run).write_text(only_run(notebook("old")), encoding="utf-8")
+    (lab.folder / edited).write_text(notebook("old", "my answer"), encoding="utf-8")
     before = contents(lab.folder)
     assert "up to date" in lab("old") and contents(lab.folder) == before
     said = lab("new")
@@ -60,11 +61,11 @@ def test_untouched_run_and_edited_lessons_each_get_their_due(lab):
 
 def test_work_in_a_newer_version_and_in_a_backup_survives_the_next_upgrade(lab):
     lab("first")
-    (lab.folder / NAMES[0]).write_text("not even JSON")
-    (lab.folder / NAMES[1]).write_text(only_run(notebook("first")))
+    (lab.folder / NAMES[0]).write_text("not even JSON", encoding="utf-8")
+    (lab.folder / NAMES[1]).write_text(only_run(notebook("first")), encoding="utf-8")
     lab("second")
-    (lab.folder / "01_a_newer.ipynb").write_text(notebook("second", "more work"))
-    (lab.folder / NAMES[1]).write_text(only_run(notebook("second")))
+    (lab.folder / "01_a_newer.ipynb").write_text(notebook("second", "more work"), encoding="utf-8")
+    (lab.folder / NAMES[1]).write_text(only_run(notebook("second")), encoding="utf-8")
     mine = set(contents(lab.folder).values()) - {notebook("second")}
     assert "01_a_newer_2.ipynb" in lab("third")
     assert len(mine) == 4 and mine <= set(contents(lab.folder).values())
@@ -72,7 +73,7 @@ def test_work_in_a_newer_version_and_in_a_backup_survives_the_next_upgrade(lab):
 
 def test_a_newer_version_that_was_deleted_stays_away_and_a_deleted_lesson_comes_back(lab):
     lab("old")
-    (lab.folder / NAMES[0]).write_text("mine")
+    (lab.folder / NAMES[0]).write_text("mine", encoding="utf-8")
     lab("new")
     (lab.folder / "01_a_newer.ipynb").unlink()
     (lab.folder / NAMES[1]).unlink()
@@ -83,19 +84,20 @@ def test_a_newer_version_that_was_deleted_stays_away_and_a_deleted_lesson_comes_
 @pytest.mark.parametrize("record", ["", "[]", '{"01_a.ipynb": 3}'])
 def test_with_a_damaged_record_nothing_is_overwritten(lab, record):
     lab("old")
-    (lab.folder / notebooks.RECORD).write_text(record)
+    (lab.folder / notebooks.RECORD).write_text(record, encoding="utf-8")
     lab("new")
-    assert [(lab.folder / name).read_text() for name in NAMES] == [notebook("old")] * 3
+    assert [(lab.folder / name).read_text(encoding="utf-8") for name in NAMES] == [notebook("old")] * 3
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_the_first_releases_lessons_are_known_without_a_record(tmp_path):
-    for number, name in enumerate(json.loads(notebooks.UNRECORDED.read_text())):
+    for number, name in enumerate(json.loads(notebooks.UNRECORDED.read_text(encoding="utf-8"))):
         old = subprocess.run(["git", "show", f"246fd28:notebooks/{name}"], cwd=ROOT, capture_output=True).stdout
         if not old:
             pytest.skip("needs the repository's history")
         (tmp_path / name).write_bytes(old.replace(b"\n", b"\r\n") if number % 2 else old)
     run = tmp_path / "01_decoding_loop.ipynb"
-    run.write_text(only_run(run.read_bytes()))
+    run.write_text(only_run(run.read_bytes()), encoding="utf-8")
     main(["lab", str(tmp_path), "--copy-only"])
     shipped = {path.name: path.read_bytes() for path in notebooks.notebook_paths()}
     assert {path.name: path.read_bytes() for path in tmp_path.glob("*.ipynb")} == shipped

@@ -1,7 +1,9 @@
 """Tiny random models of real architectures, and the reference that every run is held to."""
 
+from copy import deepcopy
 from functools import cache
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -9,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 import labkit
 
 VOCAB, WINDOW = 64, 6
+ROUNDING = 32  # the most that a log-probability moves in 16 bits, in units of the dtype's epsilon
 LLAMA = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
 GROUPED = dict(LLAMA, num_key_value_heads=2)
 GPT = dict(n_embd=32, n_layer=2, n_head=4)
@@ -129,6 +132,18 @@ def assert_exact(model, prompts, max_new_tokens=5, **options):
     assert run.token_ids == [alone(model.hf, p, n, eos) for p, n in zip(prompts, limits, strict=True)]
     assert not run.lossy
     return run
+
+
+@torch.no_grad()
+def assert_within_rounding(run, model, allowed=None):
+    """For a greedy run in 16 bits, where a near tie may flip. The reference is the same weights in float32."""
+    exact, allowed = deepcopy(model.hf).float(), allowed or ROUNDING * torch.finfo(model.dtype).eps
+    for prompt, tokens, logprobs in zip(run.prompt_ids, run.token_ids, run.logprobs, strict=True):
+        logits = exact(torch.tensor([prompt + tokens], device=model.device), use_cache=False).logits
+        expected = logits[0, len(prompt) - 1 : -1].log_softmax(-1).cpu()
+        chosen = expected[range(len(tokens)), tokens]
+        assert logprobs == pytest.approx(chosen.tolist(), abs=allowed)
+        assert (expected.amax(-1) - chosen <= allowed).all()
 
 
 def byte_tokenizer(merges=(), bos=False):

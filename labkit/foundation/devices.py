@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 
-def put(values: Sequence[Any] | np.ndarray, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
-    """A tensor of Python numbers on `device`. A blocking copy would make the host wait for a GPU."""
+def put(
+    values: Sequence[Any] | np.ndarray | torch.Tensor, device: torch.device, dtype: torch.dtype = torch.long
+) -> torch.Tensor:
+    """The host's numbers as a tensor on `device`. A blocking copy would make the host wait for a GPU."""
     return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
@@ -23,6 +25,11 @@ def synchronize(device: torch.device) -> None:
     """Wait for queued work: a GPU call returns long before it is done, so a clock alone would lie."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def is_ampere(device: torch.device) -> bool:
+    """An A100's generation or a newer one, which has bfloat16 and FlashAttention. Colab's T4 is older."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def free_gpu_bytes(device: torch.device) -> int:

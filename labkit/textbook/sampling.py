@@ -1,8 +1,9 @@
 """Sampling: draw each token at random, by the model's probabilities, instead of taking the best.
 
 A seeded row gets the same tokens in any batch, because its random numbers depend only on its seed
-and on how far it has come. Logits processors, which edit the scores first, see the row's own
-history and no pads.
+and on how far it has come. They come from the CPU, since a GPU's generator gives other numbers for
+the same seed. Logits processors, which edit the scores first, see the row's own history and no
+pads.
 """
 
 import hashlib
@@ -47,17 +48,27 @@ class Sampler:
         return scores[0].softmax(-1)
 
     def sample(self, spot: Spot, probabilities: torch.Tensor) -> torch.Tensor:
-        return draw(probabilities, randomness(spot, "target", probabilities.device))
+        return draw(probabilities, randomness(spot, "target"))
 
 
 def draw(weights: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-    """A race: each token gets a random time, divided by its weight. Rounding rarely changes it."""
-    times = torch.empty_like(weights).exponential_(generator=random).clamp_(min=1e-30)
-    return (weights / times).argmax()
+    """weights [vocabulary] -> a token, with a chance in proportion to its weight."""
+    return race(weights, put(uniform(len(weights), random), weights.device, torch.float32))
 
 
-def randomness(spot: Spot, purpose: str, device: torch.device) -> torch.Generator:
-    return torch.Generator(device).manual_seed(seed_of(spot, purpose))
+def race(weights: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
+    """Each token gets a random time, divided by its weight. Rounding rarely changes the winner."""
+    times = -torch.log1p(-chances)  # from uniform numbers to exponential ones
+    return (weights / times.clamp(1e-30, 1e2)).argmax(-1)
+
+
+def uniform(count: int, random: torch.Generator) -> torch.Tensor:
+    """In float32, one in 17 million would be 0, and its token would win with any weight."""
+    return torch.rand(count, generator=random, dtype=torch.float64, device=random.device)
+
+
+def randomness(spot: Spot, purpose: str) -> torch.Generator:
+    return torch.Generator("cpu").manual_seed(seed_of(spot, purpose))
 
 
 def seed_of(spot: Spot, purpose: str) -> int:

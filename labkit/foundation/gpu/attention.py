@@ -4,20 +4,20 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 import torch
 
-from labkit.foundation.devices import put
+from labkit.foundation.devices import is_ampere, put
 from labkit.foundation.kernels.attention import additive, attend
 from labkit.textbook.caches.store import Lane, Pool
 from labkit.textbook.layouts.packed import Packed
 from labkit.textbook.passes import may_see
 from labkit.textbook.row import Feed
 
-FEW, MANY = 32, 1024  # queries of a row: up to FEW it is decoding, and past MANY it would pad the other prompts
+FEW, MANY = 32, 1024  # queries of a row: up to FEW it is decoding, and past MANY it is too long for one mask
 
 
 def rung(count: int, lowest: int = 1) -> int:
@@ -97,13 +97,34 @@ class VariableLengthAttention:
 
 
 @dataclass(frozen=True)
+class SplitAttention:
+    """Each stretch of the line has an attention of its own."""
+
+    tokens: list[int]
+    attentions: list[Callable]
+
+    def __call__(self, layer: int, queries: torch.Tensor, scale: float, softcap: float | None) -> torch.Tensor:
+        stretches = zip(self.attentions, queries.split(self.tokens, dim=2), strict=True)
+        return torch.cat([attention(layer, own, scale, softcap) for attention, own in stretches], dim=1)
+
+
+@dataclass(frozen=True)
 class PackedForGpu(Packed):
     variable_length: bool = False
 
     def attention(self, feeds: list[Feed], lanes: list[Lane], pool: Pool) -> Callable:
+        if self.variable_length:
+            return self._end_to_end(feeds, lanes, pool)
+        lane_of, tokens, attentions = dict(zip(feeds, lanes, strict=True)), [], []
+        for is_long, neighbours in groupby(feeds, key=lambda feed: feed.count > MANY):
+            # A long prompt keeps a GPU busy however many calls it takes, so it gets the textbook's tiles.
+            attention, stretch = super().attention if is_long else self._boxed, list(neighbours)
+            attentions.append(attention(stretch, [lane_of[feed] for feed in stretch], pool))
+            tokens.append(sum(feed.count for feed in stretch))
+        return attentions[0] if len(attentions) == 1 else SplitAttention(tokens, attentions)
+
+    def _end_to_end(self, feeds: list[Feed], lanes: list[Lane], pool: Pool) -> VariableLengthAttention:
         counts, ends = [feed.count for feed in feeds], [feed.end for feed in feeds]
-        if not self.variable_length:
-            return self._boxed(feeds, lanes, pool)
         table = slot_table(lanes, ends, max(ends))
         slots = table[np.arange(max(ends)) < np.array(ends)[:, None]]
         starts, key_starts = put([[0, *accumulate(each)] for each in (counts, ends)], pool.device, torch.int32)
@@ -112,10 +133,10 @@ class PackedForGpu(Packed):
         )
 
     def _boxed(self, feeds: list[Feed], lanes: list[Lane], pool: Pool) -> BoxedAttention:
-        """At most three boxes: the rows that decode, the prompts, and the very long prompts."""
-        classes: dict[int, list[int]] = {}
+        """At most two boxes: the rows that decode, and the prompts."""
+        classes: dict[bool, list[int]] = {}
         for number, feed in enumerate(feeds):
-            classes.setdefault(2 if feed.count > MANY else int(feed.prefills or feed.count > FEW), []).append(number)
+            classes.setdefault(feed.prefills or feed.count > FEW, []).append(number)
         counts, starts = np.array([(feed.count, feed.start) for feed in feeds]).T
         firsts = counts.cumsum() - counts  # in the line
         boxes, line, done = [], np.empty(counts.sum(), np.int64), 0
@@ -144,8 +165,7 @@ def variable_length_routine() -> Any:
 
 
 def runs_variable_length(device: torch.device, dtype: torch.dtype) -> bool:
-    recent = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return recent and dtype.itemsize == 2 and variable_length_routine() is not None
+    return is_ampere(device) and dtype.itemsize == 2 and variable_length_routine() is not None
 
 
 @cache

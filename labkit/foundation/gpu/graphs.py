@@ -4,13 +4,16 @@ A pass is rounded up to a power of two in rows and in keys, so a run needs only 
 step runs on the same buffers without a graph, which is how it is tested.
 """
 
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
 
+from labkit.errors import describe
 from labkit.foundation.devices import is_out_of_memory
 from labkit.foundation.gpu.attention import Box, BoxedAttention, slot_table
 from labkit.foundation.models.call import Call
@@ -54,17 +57,12 @@ class FixedStep:
         if not self.buffer.is_cuda:
             return
         with torch.cuda.device(self.buffer.device):
-            stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+            stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
             stream.wait_stream(torch.cuda.current_stream())
-            try:  # a warm-up on a side stream, in which a wait is an ordinary error and not a broken capture
-                torch.cuda.set_sync_debug_mode("error")
-                with torch.cuda.stream(stream):
-                    self.compute()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
+            with torch.cuda.stream(stream):  # a warm-up, in which the model may wait: it skips its checks in a capture
+                self.compute()
             torch.cuda.current_stream().wait_stream(stream)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph), _waits_as_errors():
                 self.compute()
             self.graph = graph
 
@@ -112,7 +110,7 @@ class Graphs:
             fixed.capture()
             logits = fixed.run(len(lanes))
         except Exception as error:  # a model may do anything that a capture forbids
-            return "ran out of memory" if is_out_of_memory(error) else f"failed with {type(error).__name__}"
+            return "ran out of memory" if is_out_of_memory(error) else f"failed with {describe(error)}"
         self.steps[fixed.rows, fixed.keys] = fixed
         return None if self.agrees(logits, expected) else "gave other logits"
 
@@ -121,6 +119,19 @@ class Graphs:
 
     def measure(self, step: Pass) -> None:
         self.call.measure(step)
+
+
+@contextmanager
+def _waits_as_errors() -> Iterator[None]:
+    """A wait that reaches CUDA during a capture leaves the stream broken. This way torch refuses it first."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        try:
+            torch.cuda.set_sync_debug_mode("error")
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 def _power_of_two(count: int) -> int:

@@ -1,5 +1,6 @@
 """The textbook's sampling, penalties and check of a draft, for all the spots of a pass at once."""
 
+import secrets
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,16 +10,17 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from labkit.foundation.devices import put
 from labkit.foundation.inputs.whisper import Suppression
 from labkit.textbook.row import Processor, Spot
-from labkit.textbook.sampling import seed_of
+from labkit.textbook.sampling import race, randomness, uniform
 from labkit.textbook.speculation.check import SpeculativeSampler
+
+STEPS = 2**31 - 1  # between 0 and 1, in the random numbers that a device makes
 
 
 class BatchSampler(SpeculativeSampler):
-    def __init__(self, filters: Sequence[Processor], own: Sequence[Processor], device: torch.device) -> None:
+    def __init__(self, filters: Sequence[Processor], own: Sequence[Processor], seeded: bool) -> None:
         """`own` are labkit's processors, with which every row's list begins. The user's still get a row at a time."""
         super().__init__(filters)
-        self.own, self.device = own, device
-        self.table: torch.Tensor | None = None  # a fixed random number for each token
+        self.own, self.seeded = own, seeded
 
     def process(self, spots: list[Spot], scores: torch.Tensor, skip: int = 0) -> torch.Tensor:
         lengths = [len(row.tokens) + drafted for row, drafted in spots]
@@ -38,16 +40,16 @@ class BatchSampler(SpeculativeSampler):
         if not any(row.temperature for row, _ in spots):
             return scores.argmax(-1)
         weights = self.distributions(spots, scores)
+        chance, chances = self.chances(spots, "target", weights)
         guesses = [row.draft[drafted] if drafted < len(row.draft) else -1 for row, drafted in spots]
         if max(guesses) < 0:
-            return self.unless_greedy(spots, scores, self.draw(spots, weights, "target"))
+            return self.unless_greedy(spots, scores, race(weights, chances))
         tokens, draft = put(guesses, scores.device), self.draft_distributions(spots, guesses, weights)
-        chance = put([seed_of(spot, "check") / 2**56 for spot in spots], scores.device, torch.float32)
         at = tokens.clamp(min=0)[:, None]
         accepted = (chance * draft.gather(1, at)[:, 0] < weights.gather(1, at)[:, 0]) & (tokens >= 0)
         residual = (weights - draft).clamp_(min=0)
         residual = torch.where(residual.sum(-1, keepdim=True) > 0, residual, weights)
-        return self.unless_greedy(spots, scores, torch.where(accepted, tokens, self.draw(spots, residual, "target")))
+        return self.unless_greedy(spots, scores, torch.where(accepted, tokens, race(residual, chances)))
 
     def guess(self, spots: list[Spot], scores: torch.Tensor) -> torch.Tensor:
         if not any(row.temperature for row, _ in spots):
@@ -55,7 +57,8 @@ class BatchSampler(SpeculativeSampler):
         weights = self.distributions(spots, scores).nan_to_num_(1 / scores.shape[1])
         for (row, _), own in zip(spots, weights.unbind(), strict=True):
             row.draft_probs.append(own)
-        return self.unless_greedy(spots, scores, self.draw(spots, weights, "draft"))
+        _, chances = self.chances(spots, "draft", weights)
+        return self.unless_greedy(spots, scores, race(weights, chances))
 
     def distributions(self, spots: list[Spot], scores: torch.Tensor) -> torch.Tensor:
         temperatures = put([[row.temperature or 1.0] for row, _ in spots], scores.device, torch.float32)
@@ -73,17 +76,23 @@ class BatchSampler(SpeculativeSampler):
         lines = [row.draft_probs[n] if n < len(row.draft_probs) else nothing for row, n in spots]
         return torch.stack(lines).to(like.device)
 
-    def draw(self, spots: list[Spot], weights: torch.Tensor, purpose: str) -> torch.Tensor:
-        """The textbook's race. A spot's times are a hash of its seed and each token, so batch-mates play no part."""
-        seeds = np.array([seed_of(spot, purpose) for spot in spots], np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        factors = seeds.view(np.int32).reshape(-1, 2) | 1
-        multiplier, offset = put(factors, weights.device, torch.int32).split(1, dim=1)
-        if self.table is None:
-            numbers = np.random.RandomState(0).randint(-(2**31), 2**31, weights.shape[1], np.int32)
-            self.table = put(numbers, self.device, torch.int32)
-        hashed = (multiplier * self.table.to(weights.device)).add_(offset)  # wraps round, as it is meant to
-        times = hashed.float().abs_().mul_(-(2**-31) * (1 - 2**-24)).log1p_()  # negative, and never 0 or infinite
-        return (weights / times.clamp_(max=-1e-30)).argmin(-1)
+    def chances(self, spots: list[Spot], purpose: str, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Uniform numbers: [spots] to check a guess with, and [spots, vocabulary] for the race."""
+        shape = len(spots), 1 + like.shape[1]
+        if self.seeded:  # the textbook's own numbers, in its order. The host makes them a row at a time, which is slow
+            numbers = torch.zeros(shape, device="cpu")
+            for index, spot in enumerate(spots):
+                if spot.row.temperature:
+                    random = randomness(spot, purpose)
+                    if purpose == "target" and spot.drafted < len(spot.row.draft):
+                        numbers[index, 0] = torch.rand((), generator=random, device="cpu")
+                    numbers[index, 1:] = uniform(like.shape[1], random)
+            numbers = put(numbers, like.device, torch.float32)
+        else:  # nobody can ask for these again, so the device makes them all at once. None is 0: see `uniform`
+            random = torch.Generator(like.device)
+            random.manual_seed(secrets.randbits(63))
+            numbers = torch.randint(1, STEPS, shape, generator=random, dtype=torch.int32, device=like.device) / STEPS
+        return numbers[:, 0], numbers[:, 1:]
 
     def unless_greedy(self, spots: list[Spot], scores: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
         samples = [row.temperature > 0 for row, _ in spots]

@@ -4,10 +4,15 @@ Queries are [rows, heads, width, head_dim], keys and values [rows, key heads, le
 [rows, 1, width, length]. Results are [rows * width, heads, head_dim], in the order of a packed line.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+
+from labkit.foundation.devices import is_ampere
+
+TILE = 256  # the most queries of a row that get a mask, or a table of scores, at a time
 
 
 class Part(NamedTuple):
@@ -41,6 +46,9 @@ def attend(
         return _fused(posing, keys, values, mask, scale=scale).reshape(rows, heads, -1)
     if heads != key_heads and not queries.is_cpu:  # a GPU's fused kernels cannot take both a mask and shared heads
         keys, values = (each.repeat_interleave(heads // key_heads, dim=1) for each in (keys, values))
+    if width > TILE and _holds_all_scores(queries, values):
+        tiles = _tiles(queries, keys, values, mask, causal=True)
+        return _joined([attend(*tile, scale, softcap) for tile in tiles], rows)
     attended = _fused(
         queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=heads != keys.shape[1]
     )
@@ -61,12 +69,15 @@ def attend_part(
     key_heads, device = keys.shape[1], queries.device
     queries, keys, values = queries.float(), keys.float(), values.float()
     fused = queries.is_cpu and softcap is None and values.shape[-1] == head_dim
+    if width > TILE and not fused:
+        parts = [attend_part(*tile, scale, softcap, causal) for tile in _tiles(queries, keys, values, mask, causal)]
+        return Part(*(_joined(each, rows) for each in zip(*parts, strict=True)))
     triangle = causal and mask is None and width > 1
     if triangle and fused:
         keys, values = (each.repeat_interleave(heads // key_heads, dim=1) for each in (keys, values))
     else:
         if triangle:
-            mask = additive(torch.ones(width, width, dtype=torch.bool, device=device).tril(), torch.float32)[None, None]
+            mask = _causal_mask(queries, keys)
         queries = queries.reshape(rows, key_heads, -1, head_dim)
         if mask is not None:
             mask = mask.to(device, torch.float32)
@@ -91,6 +102,40 @@ def merge(shared: Part, own: list[Part]) -> torch.Tensor:
 def misreads_views(device: torch.device) -> bool:
     """Before torch 2.13, attention on MPS could be wrong for strided inputs and broadcast masks."""
     return device.type == "mps" and torch.__version__ < (2, 13)  # type: ignore[operator]
+
+
+def _holds_all_scores(queries: torch.Tensor, values: torch.Tensor) -> bool:
+    """Whether torch may have no tiled kernel for these, and so hold a table of every query against every key."""
+    head_dim = queries.shape[-1]
+    if queries.is_cpu:
+        return values.shape[-1] != head_dim
+    has_dtype = queries.dtype != torch.bfloat16 or is_ampere(queries.device)
+    return not (queries.is_cuda and has_dtype and head_dim % 8 == 0)
+
+
+def _tiles(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, causal: bool
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]]:
+    """The same four, for TILE queries at a time, so that memory does not grow with the square of a prompt."""
+    for first in range(0, queries.shape[2], TILE):
+        end = first + TILE
+        tile = queries[:, :, first:end]
+        if mask is None and causal:
+            yield tile, keys[:, :, :end], values[:, :, :end], _causal_mask(tile, keys[:, :, :end])
+        else:
+            yield tile, keys, values, None if mask is None else mask[:, :, first:end]
+
+
+def _joined(tiles: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
+    """Each tile's result has some tokens of every row. In the line, a row's tokens stand together."""
+    return torch.cat([tile.unflatten(0, (rows, -1)) for tile in tiles], dim=1).flatten(0, 1)
+
+
+def _causal_mask(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """[1, 1, width, length], where the last query stands at the last key."""
+    width, length = queries.shape[2], keys.shape[2]
+    visible = torch.ones(width, length, dtype=torch.bool, device=queries.device).tril(length - width)
+    return additive(visible, queries.dtype)[None, None]
 
 
 def _fused(

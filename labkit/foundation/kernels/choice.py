@@ -41,10 +41,14 @@ def choose_kernels(model: Model, wanted: str, for_gpu: bool = False) -> Kernels:
     wanted = "fused" if wanted == "auto" and for_gpu else wanted
     if wanted == "auto":
         return model.derived.get("fastest kernels", lambda: _fastest(model))
-    if wanted in ("torch", "fused") or (_layers(model) and wanted in available()):
+    if can_run(model, wanted):
         return (wanted,) * len(TOKEN_COUNTS)
     needs = "Linux, gcc and " if wanted == "native" else ""
     raise LabkitError(f"kernel={wanted!r} needs {needs}float32 linear layers on a CPU that supports it. Use 'auto'.")
+
+
+def can_run(model: Model, kernel: str) -> bool:
+    return kernel in ("auto", "torch", "fused") or bool(_layers(model) and kernel in available())
 
 
 def rounded(model: Model, kernels: Kernels) -> Kernels:

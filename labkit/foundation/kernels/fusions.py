@@ -126,7 +126,9 @@ def rms_norms(model: nn.Module, kernel: str) -> list[nn.Module]:
 
 def fused_norm(norm: Any) -> Forward:
     """torch's own, which is one kernel on a GPU."""
-    return partial(F.rms_norm, normalized_shape=norm.weight.shape, weight=norm.weight, eps=norm.variance_epsilon)
+    shape, eps = norm.weight.shape, norm.variance_epsilon
+    # Mamba keeps its states in float32 beside weights in 16 bits, which the one kernel cannot take.
+    return lambda x: F.rms_norm(x, shape, norm.weight if x.dtype == norm.weight.dtype else norm.weight.to(x.dtype), eps)
 
 
 def short_norm(norm: Any) -> Forward:

@@ -1,11 +1,12 @@
 """Which rows of a packed pass attend in one call. Any grouping gives the same numbers; this one suits a CPU."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
-from labkit.textbook.caches.store import Lane, Pool, evenly_spaced
-from labkit.textbook.layouts.packed import TILE, Group, Groups
+from labkit.foundation.kernels.attention import TILE
+from labkit.textbook.caches.store import Grid, Lane, Pool, evenly_spaced
+from labkit.textbook.layouts.packed import Group, Groups
 from labkit.textbook.row import Feed
 
 CALL_COST = 512  # one more attention call takes about as long as copying this many tokens' keys
@@ -32,7 +33,10 @@ class Grouping:
     def prefix_group(self, feeds: list[Feed], lanes: list[Lane], pool: Pool) -> Group | None:
         """The shared prefix is read once for all rows, if the copies or the masks that this saves pay for the call."""
         length = self.prefix_length
-        pays = (len(feeds) - 1) * length > self.call_cost or any(feed.count > TILE for feed in feeds)
+        is_long = any(feed.count > TILE for feed in feeds)
+        if is_long and self.has_window:  # the prefix would need a mask too, for all the queries at once
+            return None
+        pays = (len(feeds) - 1) * length > self.call_cost or is_long
         if not length or not pays or any(feed.start < length for feed in feeds):
             return None
         positions = [position for feed in feeds for position in range(feed.start, feed.end)]
@@ -51,7 +55,9 @@ class Grouping:
         width = feeds[0].count
         is_triangle = feeds[0].start == first_key and not self.has_window
         size = width if is_triangle else TILE
+        slots = pool.locate(lanes, first_key, max(feed.end for feed in feeds))
         for done in range(0, width, size):
             queries: list[Sequence[int]] = [range(feed.start, feed.end)[done : done + size] for feed in feeds]
             keys = range(first_key, max(positions[-1] for positions in queries) + 1)
-            yield Group(queries, keys, pool.locate(lanes, keys.start, keys.stop))
+            own_slots = replace(slots, length=len(keys)) if isinstance(slots, Grid) else slots[:, : len(keys)]
+            yield Group(queries, keys, own_slots)

@@ -35,7 +35,7 @@ def library() -> ctypes.CDLL | None:
     if sys.platform != "linux" or sys.byteorder != "little" or not shutil.which("gcc"):
         return None
     try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
         features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
         digest = xxhash.xxh3_64_hexdigest(SOURCE.read_bytes() + f"{FLAGS} {features}".encode())
         path = cache_folder() / f"native-{digest}.so"

@@ -24,6 +24,8 @@ from labkit.foundation.models.waiting import PROMPTLY, is_slow, patiently, waite
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 EXTRAS = ("generation_config.json", "preprocessor_config.json", "processor_config.json", "chat_template.json")
+BLOCKED = "A proxy or firewall refused the request for {}. Check HTTPS_PROXY, ask for access to huggingface.co"
+LIMITED = "The Hugging Face Hub had too many requests to send {} (HTTP status 429). Wait, or run `hf auth login`"
 
 
 def check_reachable(source: str) -> bool:
@@ -35,9 +37,10 @@ def check_reachable(source: str) -> bool:
     here = is_downloaded(source)
 
     def ask(seconds: float) -> Any:
+        url = hub.hf_hub_url(source, "config.json")  # first, since it refuses the path of a folder that is not there
         if constants.HF_HUB_OFFLINE:
             raise ConnectionError("HF_HUB_OFFLINE is set")
-        return hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json"), timeout=seconds)
+        return hub.get_hf_file_metadata(url, timeout=seconds)
 
     try:
         ask(PROMPTLY) if here else waited_for(ask)  # a model that is here is not worth a wait
@@ -45,7 +48,7 @@ def check_reachable(source: str) -> bool:
     except Exception as problem:
         if here:
             return False
-        if isinstance(problem, HfHubHTTPError | HFValidationError) or is_slow(problem):
+        if isinstance(problem, HfHubHTTPError | HFValidationError) or is_slow(problem) or is_from_a_proxy(problem):
             raise explain(source, problem) from None
         cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else type(problem).__name__
         raise LabkitError(
@@ -138,6 +141,14 @@ def _fetch(name: str, file: str, offline: bool) -> Path | None:
         return None
 
 
+def is_from_a_proxy(error: BaseException) -> bool:
+    """Whether something on the way refused. The Hub's own refusals give their reason in a header."""
+    if not isinstance(error, HfHubHTTPError):
+        return type(error).__name__ == "ProxyError"
+    reasons = ("X-Error-Code", "X-Error-Message")
+    return error.response.status_code in (403, 407) and not any(name in error.response.headers for name in reasons)
+
+
 def explain(source: str, error: BaseException) -> LabkitError:
     causes = [error]
     while causes[-1].__cause__:
@@ -146,7 +157,13 @@ def explain(source: str, error: BaseException) -> LabkitError:
     login, again = "run `hf auth login` or set HF_TOKEN", "Try again: the files that have arrived are kept."
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return LabkitError(f"{source} is gated. Accept its terms at https://huggingface.co/{source}, then {login}.")
-    if status in (401, 403, 404) or isinstance(error, RepositoryNotFoundError | HFValidationError):
+    if any(map(is_from_a_proxy, causes)):
+        return LabkitError(f"{BLOCKED.format(source)}, or download the model elsewhere and give its folder.")
+    if status == 429:
+        return LabkitError(f"{LIMITED.format(source)}. {again}")
+    if status == 403:
+        return LabkitError(f"The Hugging Face Hub denied access to {source}. Check what your token may read.")
+    if status in (401, 404) or isinstance(error, RepositoryNotFoundError | HFValidationError):
         return LabkitError(f"Found no model or folder named {source!r}. Check the name; for a private model, {login}.")
     if status >= 400:
         return LabkitError(f"The Hugging Face Hub failed with HTTP status {status} for {source}. {again}")

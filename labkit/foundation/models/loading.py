@@ -1,20 +1,24 @@
 """Loading a model from the Hugging Face Hub or a folder, on the best device there is."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 import transformers
+from transformers.integrations import hub_kernels
 
 from labkit.errors import LabkitError, unknown
 from labkit.foundation.devices import is_out_of_memory
 from labkit.foundation.models.hub import check_reachable, explain, fetch_weights, fetching
 from labkit.foundation.models.model import Model, can_flash
 from labkit.foundation.models.names import text_model
+from labkit.foundation.models.placing import pick_device, pick_dtype
 from labkit.foundation.models.traits import READ_IMAGES
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 ATTENTIONS = ("eager", "sdpa", "flash_attention_2")
 
 
@@ -29,7 +33,7 @@ def load(
     """Load a model by Hub name or folder. `device="auto"` spreads a large one over every device."""
     if not isinstance(name, str | os.PathLike | None):
         raise LabkitError(f"load takes a Hub name or a folder, not {name!r:.80}. Wrap a model with labkit.Model.")
-    place = pick_device(None if device == "auto" else device)
+    place = pick_device(device)
     number_type = pick_dtype(dtype, place)
     if attention not in (None, *ATTENTIONS):
         raise unknown("attention", attention, ATTENTIONS)
@@ -40,7 +44,7 @@ def load(
     source = os.path.expanduser(name) if name is not None else text_model()
     common = {"trust_remote_code": trust_remote_code, "local_files_only": not check_reachable(source)}
     try:
-        with fetching():
+        with fetching(), nullcontext() if trust_remote_code else _without_hub_kernels(source):
             config = transformers.AutoConfig.from_pretrained(source, **common)
             # transformers would call a failed download a missing file. A model that it will refuse is not fetched.
             if not common["local_files_only"] and type(config) in _auto_class(config)._model_mapping:
@@ -49,40 +53,33 @@ def load(
             spread = (
                 {"device_map": "auto" if device == "auto" else place} if device == "auto" or place.type != "cpu" else {}
             )
-            hf_model = _auto_class(config).from_pretrained(
-                source, dtype=number_type, attn_implementation=attention, **spread, **common
-            )
+            # Left to itself, transformers runs kernels from the Hub on a GPU, and any that the config names.
+            kernels = {"attn_implementation": attention, "experts_implementation": None, "use_kernels": False}
+            hf_model = _auto_class(config).from_pretrained(source, dtype=number_type, **kernels, **spread, **common)
             return Model(hf_model, _processor(source, config, common) or _tokenizer(source, common))
     except LabkitError:
         raise
     except Exception as error:  # transformers, the Hub client and safetensors each raise their own
         if is_out_of_memory(error):
-            raise LabkitError(f"{source} does not fit. Try device='auto', float16 or a smaller model.") from None
+            raise LabkitError(
+                f"{source} does not fit on the {place.type} device. Try device='auto', float16 or a smaller model"
+                + ("." if place.type == "cpu" else ", or set LABKIT_DEVICE=cpu.")
+            ) from None
         raise explain(source, error) from error
 
 
-def pick_device(device: str | torch.device | None = None) -> torch.device:
-    """The one asked for, else LABKIT_DEVICE, else CUDA, then MPS, then the CPU."""
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    wanted = device or os.environ.get("LABKIT_DEVICE") or next(kind for kind in present if present[kind])
-    kind, _, number = str(wanted).partition(":")
-    if kind not in present or not (number or "0").isdigit():
-        raise unknown("device", wanted, [*present, "auto"])
-    if not present[kind] or (kind == "cuda" and int(number or 0) >= torch.cuda.device_count()):
-        raise LabkitError(f"This machine has no {wanted} device that torch can use. Leave device out, or use 'cpu'.")
-    return torch.device(wanted)
+@contextmanager
+def _without_hub_kernels(source: str) -> Iterator[None]:
+    """Some models and quantized formats fetch a kernel's code as they are built, whatever `use_kernels` says."""
 
+    def refuse(kernel: str, **_: Any) -> NoReturn:
+        raise LabkitError(
+            f"{source} needs the code of {kernel} from the Hub. Read it, then pass trust_remote_code=True."
+        )
 
-def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """A checkpoint's own dtype is often bfloat16, which most CPUs and older GPUs only emulate."""
-    if dtype is not None:
-        name = str(dtype).removeprefix("torch.")
-        if name not in DTYPES:
-            raise unknown("dtype", name, DTYPES)
-        return DTYPES[name]
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
-        return torch.bfloat16
-    return torch.float32 if device.type == "cpu" else torch.float16
+    # The variable makes those that can do without a kernel do so.
+    with patch.dict(os.environ, USE_HUB_KERNELS="NO"), patch.object(hub_kernels, "get_kernel_hub", refuse, create=True):
+        yield
 
 
 def _auto_class(config: Any) -> Any:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from labkit.errors import LabkitError
+from labkit.foundation.devices import is_ampere
 from labkit.foundation.models import traits
 from labkit.foundation.models.stamp import Derived
 
@@ -123,12 +124,7 @@ class Model:
 
 
 def can_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    return (
-        device.type == "cuda"
-        and dtype in (torch.float16, torch.bfloat16)
-        and torch.cuda.get_device_capability(device)[0] >= 8
-        and is_flash_attn_2_available()
-    )
+    return is_ampere(device) and dtype.itemsize == 2 and is_flash_attn_2_available()
 
 
 def _unwrapped(hf_model: Any) -> Any:

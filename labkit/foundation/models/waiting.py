@@ -5,12 +5,15 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from huggingface_hub import constants
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import http_backoff
 
 from labkit.foundation.notices import notice
 
 PROMPTLY = 10.0  # seconds to connect, and for an answer that needs no remark
 PATIENCE = 120.0  # for a slow Hub's answer
-SILENCE = 30.0  # in the middle of a download. The client then resumes it, and gives up after five tries
+SILENCE = 30.0  # in a download without Xet. The client then resumes it, and gives up after five tries
+BUSY = (429, 500, 502, 503, 504)  # 429 is what a class gets when it all downloads from one address
 
 T = TypeVar("T")
 
@@ -22,13 +25,21 @@ def is_slow(error: BaseException | None) -> bool:
 
 def waited_for(request: Callable[[float], T]) -> T:
     """The answer to `request(seconds)`."""
+    seconds = max(PATIENCE, constants.HF_HUB_ETAG_TIMEOUT)
     try:
         return request(PROMPTLY)
+    except HfHubHTTPError as error:
+        if error.response.status_code not in BUSY:
+            raise
+        sent: Any = error.response.request
+        with notice("The Hugging Face Hub is busy. Waiting for it..."):  # for as long as it asks, up to five times
+            http_backoff(sent.method, str(sent.url), headers=sent.headers, timeout=seconds, retry_on_status_codes=BUSY)
+            return request(seconds)
     except Exception as error:
         if not is_slow(error):
             raise
     with notice("The Hugging Face Hub is slow. Waiting for it..."):
-        return request(max(PATIENCE, constants.HF_HUB_ETAG_TIMEOUT))
+        return request(seconds)
 
 
 @contextmanager

@@ -52,6 +52,9 @@ def choose_route(probe: Probe, options: Options, reach: Reach, notes: list[str])
         if isinstance(found, Route):
             if found.kernels != asked.kernels:
                 notes.append(f"The kernels change the logits of {model.name}, so torch's own are used.")
+            if layout == "packed" and asked.variable_length and not found.variable_length:
+                why = _problem(probe, replace(found, variable_length=True), reach)
+                notes.append(f"{model.name} cannot take variable-length attention: {why}. Its attention pads the rows.")
             return found
         if falls_back:
             notes.append(f"{model.name} cannot take the {layout} layout: {found}.")
@@ -70,20 +73,28 @@ def choose_route(probe: Probe, options: Options, reach: Reach, notes: list[str])
 
 def exact_variant(probe: Probe, route: Route, reach: Reach) -> Route | str:
     """The route, with another mask or plainer kernels if it needs them. Or else why it is not exact."""
-    unknown = thresholds.not_understood(probe.model.config)
-    # Some models derive their true threshold from such a key, as half of it.
-    span = reach.line if route.layout == "packed" else reach.row
-    crossed = {name: length for name, length in unknown.items() if span > length // 2}
+    crossed = _crossed(probe, route, reach)
     if crossed and route.layout != "equal_length":
         name = min(crossed, key=crossed.__getitem__)
         return f"its config sets {name}={crossed[name]}, and only the model knows what happens past that length"
-    length = probe_length(probe, route, reach, list(crossed.values()))
     problems = []
     for variant in _variants(route, has_window=bool(probe.model.window)):
-        if (problem := probe.problem(variant, length)) is None:
+        if (problem := _problem(probe, variant, reach)) is None:
             return variant
         problems.append(problem)
     return problems[0] + "".join(f" past {name}={value}" for name, value in list(crossed.items())[:1])
+
+
+def _problem(probe: Probe, route: Route, reach: Reach) -> str | None:
+    return probe.problem(route, probe_length(probe, route, reach, list(_crossed(probe, route, reach).values())))
+
+
+def _crossed(probe: Probe, route: Route, reach: Reach) -> dict[str, int]:
+    """The lengths in the config that we do not understand, and that the run may pass."""
+    unknown = thresholds.not_understood(probe.model.config)
+    # Some models derive their true threshold from such a key, as half of it.
+    span = reach.line if route.layout == "packed" else reach.row
+    return {name: length for name, length in unknown.items() if span > length // 2}
 
 
 def takes_pads(probe: Probe, route: Route, reach: Reach) -> bool:

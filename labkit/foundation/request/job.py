@@ -22,6 +22,7 @@ from labkit.foundation.request.rows import make_rows, row_defaults
 from labkit.textbook.row import Row
 
 CPU_CACHE_BYTES = 1 << 30
+WIDEST_RECTANGLE = 1024  # the prompt tokens of a row that the model's own attention gets at once, by default
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,12 @@ def make_job(model: Model, prompts: Any, asked: Options) -> Job:
             f"{model.name} goes on from its state only one token at a time, so what follows a prefix or a chunk is "
             "fed singly. A prefix is shared only with share_prefix=True."
         )
+    elif _needs_chunks(live, options, routes):
+        options = replace(options, chunk_size=WIDEST_RECTANGLE, chunk_remainder="short")
+        notes.append(
+            f"Long prompts are fed in chunks of {WIDEST_RECTANGLE:,} tokens, since outside the packed layout the "
+            "memory of a pass grows with the square of its width. chunk_size sets another size."
+        )
     plan = make_plan(live, options, routes[0], given, notes)
     notes += remarks.notes(kind, asked, plan.route)
     draft_route = routes[1] if len(routes) > 1 else None
@@ -89,6 +96,12 @@ def make_job(model: Model, prompts: Any, asked: Options) -> Job:
         draft_route = replace(draft_route, kernels=kernels)
         notes.append("The draft's weights are rounded to 8 bits. That can change its guesses, but not the answer.")
     return Job(kind, options, read, rows, plan, draft_route, notes, list(remarks.lossy(model, options)))
+
+
+def _needs_chunks(rows: list[Row], options: Options, routes: list[Route]) -> bool:
+    is_long = any(row.prompt_length > WIDEST_RECTANGLE for row in rows)
+    is_rectangle = any(route.layout != "packed" for route in routes)
+    return is_long and is_rectangle and options.chunk_size is None and options.cache != "none"
 
 
 def _sizes(probes: list[Probe], route: Route) -> Sizes:

@@ -117,7 +117,7 @@ def _sampler(job: Job) -> SpeculativeSampler:
         return SpeculativeSampler(_filters(options))
     processors = job.rows[0].processors
     own = processors[: len(processors) - len(options.logits_processors)]
-    return BatchSampler(_filters(options), own, job.model.device)
+    return BatchSampler(_filters(options), own, seeded=options.seed is not None)
 
 
 def _filters(options: Options) -> list[Processor]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from labkit.errors import LabkitError
+from labkit.errors import LabkitError, describe
 from labkit.foundation.clock import Clock
 from labkit.foundation.devices import is_out_of_memory, put
 from labkit.foundation.inputs.kinds import kind_of
@@ -183,8 +183,3 @@ def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
     """Some models ban tokens with a logit of minus infinity, or of the lowest number that there is."""
     logits, expected = (each.float().where(~(expected < -1e9), 0) for each in (logits, expected))
     return ((logits - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).nan_to_num(1.0).item()
-
-
-def describe(failure: Exception) -> str:
-    message = " ".join(str(failure).split())[:160].rstrip(".")
-    return f"{type(failure).__name__} ({message})" if message else type(failure).__name__

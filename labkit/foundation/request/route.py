@@ -66,7 +66,9 @@ def make_layout(
     route: Route, windows: list[int | None], pad_id: int, dtype: torch.dtype, prefix_length: int, fixed_columns: int = 0
 ) -> Layout:
     if route.layout == "packed":
-        common = (pad_id, windows, route.sinks, dtype, Grouping(prefix_length, any(windows)))
+        # Only the CPU has a fused kernel for attention to a prefix apart from the other keys.
+        grouping = Grouping(0 if route.for_gpu else prefix_length, any(windows))
+        common = (pad_id, windows, route.sinks, dtype, grouping)
         return PackedForGpu(*common, route.variable_length) if route.for_gpu else Packed(*common)
     window = min(filter(None, windows), default=None)
     return Padded(route.layout, pad_id, prefix_length, window, route.sinks, dtype, route.full_mask, fixed_columns)

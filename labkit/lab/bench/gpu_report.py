@@ -10,7 +10,7 @@ from pathlib import Path
 from labkit.errors import LabkitError
 from labkit.foundation.devices import free_gpu_bytes
 from labkit.foundation.files import write_atomically
-from labkit.foundation.models.loading import pick_device
+from labkit.foundation.models.placing import pick_device
 from labkit.foundation.results import environment
 from labkit.lab.bench.inputs import Inputs
 
@@ -32,7 +32,7 @@ def gpu_report(inputs: Inputs) -> Iterator[str]:
         lines.append("A model of Llama-2-7B's shape does not fit on this card, so a smaller one runs.")
     write_atomically(REPORT, "\n".join(lines).encode())  # a folder that cannot be written fails now, not at the end
     yield from lines
-    steps, deadline = _steps(inputs, shape), time.monotonic() + SECONDS
+    steps, deadline = _steps(inputs, shape, device.type == "cuda"), time.monotonic() + SECONDS
     for number, (title, (share, arguments)) in enumerate(steps.items()):
         shares_left = sum(each for each, _ in list(steps.values())[number:])
         seconds = max(deadline - time.monotonic(), 0) * share / shares_left
@@ -42,7 +42,7 @@ def gpu_report(inputs: Inputs) -> Iterator[str]:
     yield f"\nThe report is in {REPORT}. It names your hardware and versions, and holds no prompt of yours."
 
 
-def _steps(inputs: Inputs, shape: str) -> dict[str, tuple[int, list[str]]]:
+def _steps(inputs: Inputs, shape: str, has_card: bool) -> dict[str, tuple[int, list[str]]]:
     """Each with its share of the time. What a step does not use goes to the later ones."""
     flags = {
         "--random": shape,
@@ -54,7 +54,7 @@ def _steps(inputs: Inputs, shape: str) -> dict[str, tuple[int, list[str]]]:
     bench = ["labkit", "bench", *(f"{flag}={value}" for flag, value in flags.items() if value)]
     tests = ["pytest", "-q", "--tb=short", "-o", "addopts=", "-p", "no:cacheprovider", "-m", "not slow", str(TESTS)]
     return {
-        "The GPU tests": (2, tests if TESTS.exists() else []),
+        **({"The GPU tests": (2, tests if TESTS.exists() else [])} if has_card else {}),
         "Word problems": (5, [*bench, "word-problems"]),
         "One row, and shapes that are new": (4, [*bench, "first-run", "one-row"]),
     }

@@ -13,9 +13,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from labkit.errors import LabkitError
 from labkit.foundation.inputs.audio import read_audio
 from labkit.foundation.inputs.whisper import SAMPLE_RATE
-from labkit.foundation.models.loading import load, pick_device, pick_dtype
+from labkit.foundation.models.loading import load
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.names import CPU_TARGET, GPU_MODEL
+from labkit.foundation.models.placing import pick_device, pick_dtype
 from labkit.lab.data import builtin
 from labkit.lab.data.humaneval import humaneval
 from labkit.lab.data.speech import synthetic_clips
@@ -43,7 +44,7 @@ class Inputs:
 
     @property
     def on_gpu(self) -> bool:
-        return pick_device(None if self.device == "auto" else self.device).type == "cuda"
+        return pick_device(self.device).type == "cuda"
 
     def model(self, default: str | None = None) -> Model:
         """A GPU is timed on a model that is large enough to keep it busy."""

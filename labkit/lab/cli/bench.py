@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
 
     import transformers
 
-    from labkit.foundation.models.loading import pick_device
+    from labkit.foundation.models.placing import pick_device
     from labkit.foundation.results import environment
     from labkit.lab.bench import workloads
     from labkit.lab.bench.inputs import Inputs
@@ -56,9 +56,7 @@ def main(options: argparse.Namespace) -> int:
             if not race.agrees and race.model.dtype.itemsize >= 4:
                 print("  THE TOKENS DIFFER, so these ratios do not compare like with like.")
                 status = 1
-    device = next(
-        (model.device for model in inputs.loaded.values()), pick_device(None if o.device == "auto" else o.device)
-    )
+    device = next((model.device for model in inputs.loaded.values()), pick_device(o.device))
     print("\n" + ", ".join(f"{key} {value}" for key, value in environment.describe(device).items()))
     return status
 

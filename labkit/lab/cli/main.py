@@ -1,6 +1,7 @@
 """The `labkit` command. Nothing here imports torch, so help and typos are answered at once."""
 
 import argparse
+import io
 import os
 import sys
 from typing import Any, NoReturn
@@ -21,6 +22,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, output to a file or a pipe is in cp1252
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = Parser(prog="labkit", description="Learn how LLM inference is made fast without changing the answer.")
     verbs = parser.add_subparsers(dest="command", required=True)
     for module in (lab, run, bench, download, colab):

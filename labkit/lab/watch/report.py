@@ -1,6 +1,7 @@
 """What `labkit.watch` saw."""
 
 import os
+import sys
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -125,7 +126,9 @@ class Seen:
     def _html(self) -> str:
         parts = [f"<b>{escape(self._headline())}</b>"]
         for problem in self.problems:
-            link = f'<a href="{quote(_from_here(problem.lesson_path))}">{escape(problem.lesson)}</a>'
+            link = escape(problem.lesson)
+            if "google.colab" not in sys.modules:  # there, no link leads to a file on the machine
+                link = f'<a href="{quote(_from_here(problem.lesson_path))}">{link}</a>'
             parts.append(f"{escape(problem.headline)} {escape(problem.effect)}")
             parts.append(f"<b>Fix:</b> {escape(problem.fix)} Lesson: {link}")
         parts += [escape(remark).replace("\n", "<br>") for remark in self._remarks()]

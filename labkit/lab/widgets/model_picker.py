@@ -9,9 +9,10 @@ import ipywidgets as ui
 import torch
 
 from labkit.errors import LabkitError
-from labkit.foundation.models.loading import DTYPES, load
+from labkit.foundation.models.loading import load
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.names import CPU_MODEL
+from labkit.foundation.models.placing import DTYPES
 from labkit.lab.widgets.controls import control
 
 

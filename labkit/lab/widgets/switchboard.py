@@ -7,9 +7,10 @@ from typing import Any
 import ipywidgets as ui
 
 from labkit.errors import LabkitError
+from labkit.foundation.kernels.choice import can_run
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.option_help import LINES
-from labkit.foundation.request.options import Options, parse
+from labkit.foundation.request.options import CHOICES, Options, parse
 from labkit.foundation.request.refusals import check_model
 from labkit.lab.widgets.controls import RED, as_error, as_note, control, flow, tabs
 from labkit.lab.widgets.switches import GROUPS, PRESETS
@@ -49,6 +50,8 @@ class Switchboard:
 
     def update(self, model: Model | None) -> str | None:
         """Disable what cannot be used. Returns why the present combination cannot run, if it cannot."""
+        if model:
+            self._offer_kernels(model)
         options = self.options()
         idle, present = Options(**options).idle(), refusal(model, options)
         for name, widget in self.controls.items():
@@ -73,6 +76,15 @@ class Switchboard:
         for name in self.options():
             if re.search(rf"\b{name}\b", message):
                 self._mark(name)
+
+    def _offer_kernels(self, model: Model) -> None:
+        """Which of them run depends on the device, the dtype and the system."""
+        menu, kernels = self.controls["kernel"], [name for name in CHOICES["kernel"] if can_run(model, name)]
+        if kernels != [value for _, value in menu.options]:
+            self.settling, chosen = True, menu.value
+            menu.options = [(name, name) for name in kernels]
+            menu.value = chosen if chosen in kernels else "auto"
+            self._name_preset()
 
     def _mark(self, name: str) -> None:
         self.hints[name].value = as_error("This cannot run: see below.")

@@ -16,12 +16,10 @@ from dataclasses import dataclass, field
 import torch
 
 from labkit.foundation.devices import put
-from labkit.foundation.kernels.attention import additive, attend, attend_part, merge
+from labkit.foundation.kernels.attention import TILE, additive, attend, attend_part, merge
 from labkit.textbook.caches.store import Lane, Pool, Slots
 from labkit.textbook.passes import Inputs, Layout, Pass, may_see
 from labkit.textbook.row import Feed, Row
-
-TILE = 256  # the most queries of a row that are masked at a time
 
 
 @dataclass

@@ -20,7 +20,7 @@ def accept_or_resample(
     That gives each token the smaller of its two probabilities. The rest of the time, draw from what
     the draft offers too rarely. Together, that is `target`, whatever the draft is.
     """
-    chance = torch.rand((), generator=random, device=target.device)
+    chance = torch.rand((), generator=random, device=random.device)
     accepted = chance * draft[token] < target[token]
     residual = (target - draft).clamp(min=0)
     residual = torch.where(residual.sum() > 0, residual, target)  # equal distributions leave none
@@ -37,7 +37,7 @@ class SpeculativeSampler(Sampler):
                 # NaN if the processors allow only tokens that the draft lacks: any guess will do.
                 probabilities = probabilities.nan_to_num(1 / len(probabilities))
                 spot.row.draft_probs.append(probabilities)
-                tokens[index] = draw(probabilities, randomness(spot, "draft", scores.device))
+                tokens[index] = draw(probabilities, randomness(spot, "draft"))
         return tokens
 
     def sample(self, spot: Spot, probabilities: torch.Tensor) -> torch.Tensor:
@@ -49,4 +49,4 @@ class SpeculativeSampler(Sampler):
             draft = row.draft_probs[drafted].to(device)
         else:  # a drafter without probabilities was certain
             draft = (torch.arange(len(probabilities), device=device) == token).float()
-        return accept_or_resample(token, probabilities, draft, randomness(spot, "target", device))
+        return accept_or_resample(token, probabilities, draft, randomness(spot, "target"))

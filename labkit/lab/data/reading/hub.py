@@ -6,6 +6,7 @@ from typing import Any
 import huggingface_hub
 
 from labkit.errors import LabkitError
+from labkit.foundation.models.hub import BLOCKED, LIMITED, is_from_a_proxy
 from labkit.foundation.models.waiting import patiently, raised_to, waited_for
 from labkit.lab.data.reading.arrow import BATCH_ROWS, arrow_table
 from labkit.lab.data.reading.limits import check_bytes, check_rows
@@ -38,7 +39,12 @@ def _look_up(name: str) -> tuple[int, str | None]:
     try:
         info = waited_for(lambda seconds: huggingface_hub.dataset_info(name, files_metadata=True, timeout=seconds))
     except Exception as error:  # the HTTP library, and so the errors, differ between versions
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if is_from_a_proxy(error):
+            return 0, BLOCKED.format(name)
+        if status == 429:
+            return 0, LIMITED.format(name)
+        if status in (401, 403, 404):
             return 0, f"The Hub has no data set {name} that you may read. Check the name, run `hf auth login`"
         return 0, f"Cannot reach the Hugging Face Hub for {name}. Check the network"
     return sum(file.size or 0 for file in info.siblings or []), None
