@@ -42,6 +42,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(403, body=b"<html>Blocked by your organisation</html>")
         if name == "forbidden":
             return self.send(403, {"X-Error-Message": "Please enable access to public gated repositories"})
+        if name == "later-down" and file.name == "adapter_config.json":  # a mirror's 404 is not remembered
+            return self.send(503 if self.server.requests[name, "GET", "switch-off"] else 404)
+        if self.server.requests[name, "GET", "switch-off"]:
+            return self.send(200 if file.name == "switch-off" else 503)
         if name == "down" or (name == "failing" and weights):
             return self.send(503)
         if name == "failing-shard" and file.name.startswith("model-00002") and self.command == "GET" and tries == 1:
@@ -86,7 +90,7 @@ def serving(folder):
 
 
 def visit():
-    from huggingface_hub import constants
+    from huggingface_hub import constants, get_session
 
     import labkit
     from labkit.foundation.models import hub, waiting
@@ -117,6 +121,9 @@ def visit():
         attempt(label)
     for label in ("throttled data", "proxied data"):
         attempt(label, lambda name: _look_up(name)[1])
+    attempt("later-down")
+    get_session().get(f"{constants.ENDPOINT}/mock/later-down/switch-off")
+    attempt("later-down again")
     attempt("failing-shard")
     attempt("failing-shard is downloaded", hub.is_downloaded)
     attempt("failing-shard again")

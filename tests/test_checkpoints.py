@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from labkit.lab.data.speech import synthetic_clips, word_error_rate
 from labkit.lab.data.word_problems import asdiv
 from labkit.lab.teaching.variants import with_window
 from tests.tiny import assert_exact
+from tests.tiny import assert_within_rounding
 
 T5 = "google/flan-t5-small"
 pytestmark = pytest.mark.checkpoint
@@ -48,6 +50,17 @@ def test_the_same_text_at_every_chunk_size(smol):
     for size, remainder in ((8, "short"), (16, "single"), (55, "short"), (128, "short")):
         run = labkit.generate(smol, prompts, max_new_tokens=8, chunk_size=size, chunk_remainder=remainder)
         assert run.texts == whole.texts
+
+
+@pytest.mark.gpu("T4", "A100")
+def test_a_gpu_gives_the_cpus_tokens_and_runs_in_its_16_bits(smol, gpu):
+    task = builtin.tiny_prompts(prefix=True)
+    answer = partial(labkit.generate, prompts=task.prompts, **task.options)
+    expected = answer(smol)
+    assert answer(labkit.load(dtype="float32")).token_ids == expected.token_ids
+    half = labkit.load()
+    assert (half.device.type, half.dtype.itemsize) == (gpu.type, 2)
+    assert_within_rounding(answer(half), half)
 
 
 def test_gpt2():

@@ -80,6 +80,11 @@ def test_a_busy_hub_is_given_the_pause_that_it_asks_for(visit, label):
     assert "is busy" in visit.seen[label]["shown"] and min(visit.seen[label]["pauses"]) >= 7
 
 
+def test_a_downloaded_model_does_not_wait_for_a_hub_that_is_down(visit):
+    seen = visit.seen["later-down again"]
+    assert seen["result"] == pytest.approx(visit.total) and not seen["pauses"] and not seen["shown"]
+
+
 def test_shards_are_all_fetched_and_none_twice(visit):
     shards = sorted((visit.folder / "sharded").glob("*.safetensors"))
     assert visit.seen["shards-ahead download"]["result"] == sum(shard.stat().st_size for shard in shards)

@@ -16,7 +16,7 @@ from labkit.foundation.devices import is_out_of_memory
 from labkit.foundation.models.hub import check_reachable, explain, fetch_weights, fetching
 from labkit.foundation.models.model import Model, can_flash
 from labkit.foundation.models.names import text_model
-from labkit.foundation.models.placing import pick_device, pick_dtype
+from labkit.foundation.models.placing import has_gpu, pick_device, pick_dtype
 from labkit.foundation.models.traits import READ_IMAGES
 
 ATTENTIONS = ("eager", "sdpa", "flash_attention_2")
@@ -34,6 +34,8 @@ def load(
     if not isinstance(name, str | os.PathLike | None):
         raise LabkitError(f"load takes a Hub name or a folder, not {name!r:.80}. Wrap a model with labkit.Model.")
     place = pick_device(device)
+    # accelerate would also spread it to a card that has just been passed over.
+    spreads = device == "auto" and (place.type != "cpu" or not has_gpu())
     number_type = pick_dtype(dtype, place)
     if attention not in (None, *ATTENTIONS):
         raise unknown("attention", attention, ATTENTIONS)
@@ -42,20 +44,26 @@ def load(
             "flash_attention_2 needs the flash-attn package, half precision and an Ampere or newer GPU. Use 'sdpa'."
         )
     source = os.path.expanduser(name) if name is not None else text_model()
-    common = {"trust_remote_code": trust_remote_code, "local_files_only": not check_reachable(source)}
+    offline = not check_reachable(source)
+    common = {"trust_remote_code": trust_remote_code, "local_files_only": offline}
     try:
         with fetching(), nullcontext() if trust_remote_code else _without_hub_kernels(source):
             config = transformers.AutoConfig.from_pretrained(source, **common)
             # transformers would call a failed download a missing file. A model that it will refuse is not fetched.
-            if not common["local_files_only"] and type(config) in _auto_class(config)._model_mapping:
+            if not offline and type(config) in _auto_class(config)._model_mapping:
                 fetch_weights(source, offline=False)
-            # Straight to the device: converting a large model in the host's memory first would outgrow Colab's.
-            spread = (
-                {"device_map": "auto" if device == "auto" else place} if device == "auto" or place.type != "cpu" else {}
+            hf_model = _auto_class(config).from_pretrained(
+                source,
+                dtype=number_type,
+                # Straight to the device: converting a large model in the host's memory first would outgrow Colab's.
+                device_map="auto" if spreads else None if place.type == "cpu" else place,
+                # Left to itself, transformers runs kernels from the Hub on a GPU, and any that the config names.
+                use_kernels=False,
+                attn_implementation=attention,
+                experts_implementation=None,
+                adapter_kwargs={"local_files_only": offline},  # or it retries a dead network, in search of an adapter
+                **common,
             )
-            # Left to itself, transformers runs kernels from the Hub on a GPU, and any that the config names.
-            kernels = {"attn_implementation": attention, "experts_implementation": None, "use_kernels": False}
-            hf_model = _auto_class(config).from_pretrained(source, dtype=number_type, **kernels, **spread, **common)
             return Model(hf_model, _processor(source, config, common) or _tokenizer(source, common))
     except LabkitError:
         raise

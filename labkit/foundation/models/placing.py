@@ -67,5 +67,10 @@ def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.d
     return torch.float32 if device.type == "cpu" else torch.float16
 
 
+def has_gpu() -> bool:
+    """Whether it works or not."""
+    return torch.cuda.is_available() or torch.backends.mps.is_available()
+
+
 def _present() -> dict[str, bool]:
     return {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
