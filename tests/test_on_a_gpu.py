@@ -2,6 +2,7 @@
 
 import socket
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -177,6 +178,16 @@ def test_a_long_prompts_memory_is_linear(gpu, path):
 def test_a_long_prompts_memory_is_linear_on_the_cpu_too(path):
     family, options = LONG[path]
     assert_linear_memory(long_model("cpu", family), options)
+
+
+@pytest.mark.gpu("T4")
+def test_a_long_stored_prefix_is_exact_and_its_memory_is_linear(gpu):
+    model = on(gpu, max_position_embeddings=5000)
+    run = assert_exact(model, with_prefix(1100, 3), 2, prefix=labkit.prefill(model, ids(1100, 99)))
+    assert run.trace.tokens_computed == 4
+    assert_within_rounding(run, model, allowed=1e-3)
+    peak, doubled = (peak_tensor_bytes(partial(labkit.prefill, model, ids(length))) for length in (2200, 4400))
+    assert doubled < 2.3 * peak
 
 
 @pytest.mark.gpu("T4", "A100")

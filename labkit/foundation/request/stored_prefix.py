@@ -14,7 +14,7 @@ from labkit.foundation.models.stamp import has_hooks
 from labkit.foundation.models.stored_keys import load_keys
 from labkit.foundation.request import refusals
 from labkit.foundation.request.exactness import Reach, choose_route
-from labkit.foundation.request.job import Job
+from labkit.foundation.request.job import WIDEST_RECTANGLE, Job
 from labkit.foundation.request.options import Options
 from labkit.foundation.request.prefix import Maker, Prefix
 from labkit.foundation.request.probe import Probe, Trial, distance
@@ -47,7 +47,11 @@ def compute_keys(model: Model, ids: list[int]) -> tuple[KeysValues, ...]:
     route = choose_route(Probe(model), Options(layout="equal_length", cache="dynamic"), Reach(len(ids), len(ids)), [])
     store = DynamicStore(model.device)
     row = Row(SHARED_ROW, ids, len(ids), lane=store.open(SHARED_ROW))
-    make_decoding(model, route, store, [], Clock()).runner.run([row.next_feed(len(ids))], [row.lane])
+    runner = make_decoding(model, route, store, [], Clock()).runner
+    while row.unfed:
+        feed = row.next_feed(min(row.unfed, WIDEST_RECTANGLE))
+        runner.run([feed], [row.lane])
+        row.lane.cached = feed.end
     place = store.target.locate([row.lane], 0, len(ids))
     return tuple(store.target.read(layer, place) for layer in sorted(store.target.layers))
 
