@@ -18,8 +18,7 @@ from labkit.lab.data import builtin
 from labkit.lab.data.speech import synthetic_clips, word_error_rate
 from labkit.lab.data.word_problems import asdiv
 from labkit.lab.teaching.variants import with_window
-from tests.tiny import assert_exact
-from tests.tiny import assert_within_rounding
+from tests.tiny import assert_exact, assert_within_rounding
 
 T5 = "google/flan-t5-small"
 pytestmark = pytest.mark.checkpoint

@@ -57,7 +57,6 @@ def forget_devices():
     for name, function in vars(import_utils).items():
         if hasattr(function, "cache_clear") and any(word in name for word in ("cuda", "mps", "gpu", "tf32", "device")):
             function.cache_clear()
-    placing.fault_of.cache_clear()
     placing.best_device.cache_clear()
 
 

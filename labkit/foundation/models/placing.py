@@ -45,7 +45,6 @@ def best_device(least_memory: float) -> torch.device:
     return torch.device("cpu")
 
 
-@cache
 def fault_of(device: torch.device) -> str | None:
     """torch calls a card available even if it was built without kernels for it. Only running one shows that."""
     try:
