@@ -1,6 +1,7 @@
 """Chunked prefill and the cache formats."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -190,7 +191,9 @@ def test_compile_makes_one_graph_for_every_token(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="torch.compile is tested with Linux's g++"
+)
 @pytest.mark.skipif(" " in torch.__file__, reason="torch.compile cannot link against a path with a space in it")
 def test_compile_with_the_real_compiler():
     torch.compiler.reset()
