@@ -60,14 +60,14 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
-def stand_in():
+def stand_in(monkeypatch):
     """`stand_in(card)` puts one in place for the rest of the test."""
     if REAL_GPU:
         pytest.skip("a stand-in cannot share a process with a real GPU")
     from tests.stand_in import stand_in
 
     with ExitStack() as stack:
-        yield lambda card: stack.enter_context(stand_in(card))
+        yield lambda card: stack.enter_context(stand_in(card, monkeypatch))
 
 
 @pytest.fixture

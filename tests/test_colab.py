@@ -36,7 +36,7 @@ def here(tmp_path, monkeypatch):
 @pytest.fixture
 def clone(here, monkeypatch):
     """A clone of its own, since the badges edit the lessons."""
-    shutil.copytree(ROOT / "notebooks", here / "notebooks")
+    shutil.copytree(ROOT / "notebooks", here / "notebooks", copy_function=shutil.copyfile)  # Wine cannot do copy2
     (here / ".git").mkdir()
     for module in (colab, notebooks):
         monkeypatch.setattr(module, "notebook_paths", lambda: sorted(here.glob("notebooks/*.ipynb")))

@@ -9,6 +9,7 @@ from copy import deepcopy
 from functools import cache
 from traceback import walk_stack
 
+import matplotlib
 import pytest
 from transformers import AutoTokenizer
 
@@ -75,6 +76,7 @@ def running(waiting):
 @pytest.fixture
 def panels(monkeypatch):
     """The panels that a lesson makes. Its data and its simulations are cut short."""
+    matplotlib.use("agg")  # or pandas opens a window, on a desktop
     panels, original = [], View.__init__
     monkeypatch.setattr(View, "__init__", lambda self: (panels.append(self), original(self))[1])
     monkeypatch.setattr("torch.compile", lambda forward: forward)

@@ -1,6 +1,5 @@
 """Making torch and transformers believe in the card, for the length of a `with` block."""
 
-import os
 import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -22,13 +21,13 @@ RealGenerator = torch.Generator
 
 
 @contextmanager
-def stand_in(card):
-    """`card` is a Card, or the name of one of CARDS."""
+def stand_in(card, monkeypatch=None):
+    """`card` is a Card, or the name of one of CARDS. A test gives its `monkeypatch`, so that all is undone in order."""
     gpu = Gpu(CARDS.get(card, card))
     is_mac = gpu.card.kind == "mps"
-    with pytest.MonkeyPatch.context() as patch, torch.library._scoped_library("aten", "IMPL") as aten:
-        if "LABKIT_DEVICE" in os.environ:
-            patch.delenv("LABKIT_DEVICE")
+    patches = nullcontext(monkeypatch) if monkeypatch else pytest.MonkeyPatch.context()
+    with patches as patch, torch.library._scoped_library("aten", "IMPL") as aten:
+        patch.delenv("LABKIT_DEVICE", raising=False)
         patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # other threads would not see the device
         patch.setattr(torch, "Generator", generator_class(gpu))
         patch.setattr(torch, "compile", lambda function, **_: function)
