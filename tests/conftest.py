@@ -3,7 +3,7 @@ import os
 import signal
 import threading
 from contextlib import ExitStack
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -26,7 +26,8 @@ ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
 FOUND = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 REAL_GPU = next((kind for kind, found in FOUND.items() if found and not fault_of(torch.device(kind))), None)
-needs_pip = pytest.mark.skipif(not find_spec("pip"), reason="this Python has no pip")
+# Not find_spec: looking for pip makes setuptools give up its distutils, which torch.compile needs.
+needs_pip = pytest.mark.skipif(not list(distributions(name="pip")), reason="this Python has no pip")
 
 
 def pytest_collection_modifyitems(items):
