@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from transformers.integrations import hub_kernels
+from transformers.utils import is_kernels_available
 
 import labkit
 from labkit import LabkitError
@@ -120,6 +121,7 @@ def test_a_config_cannot_name_a_kernel_from_the_hub(stand_in, tmp_path):
     assert_exact(model, with_prefix(5, 1, 4))
 
 
+@pytest.mark.skipif(not is_kernels_available(), reason="without the kernels package, transformers fetches none")
 def test_a_format_that_needs_code_from_the_hub_gets_it_only_with_trust(stand_in, folder, monkeypatch):
     def fetch(kernel, **_):
         raise OSError(f"fetched {kernel}")

@@ -110,6 +110,8 @@ class Placement(TorchFunctionMode):
             self.check(name, args, tensors, marks)
             if name == "scaled_dot_product_attention":
                 return self.mark(attention(self.gpu, *args, **kwargs))
+            if name == "histc" and self.gpu.card.kind == "cuda":  # only CUDA's takes integers, such as experts' numbers
+                return self.mark(function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
         result = function(*args, **kwargs)
         return self.mark(result) if lands_there else result
 
