@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from labkit.foundation.models.placing import fault_of
+from labkit.foundation.models.placing import fault_of, gpus_found
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -24,8 +24,7 @@ if threading.current_thread() is threading.main_thread():  # a job in the backgr
 ROOT = Path(__file__).parents[1]
 # Other processes test this checkout too, whether or not it is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-FOUND = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-REAL_GPU = next((kind for kind, found in FOUND.items() if found and not fault_of(torch.device(kind))), None)
+REAL_GPU = next((kind for kind in gpus_found() if not fault_of(torch.device(kind))), None)
 # Not find_spec: looking for pip makes setuptools give up its distutils, which torch.compile needs.
 needs_pip = pytest.mark.skipif(not list(distributions(name="pip")), reason="this Python has no pip")
 

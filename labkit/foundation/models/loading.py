@@ -16,7 +16,7 @@ from labkit.foundation.devices import is_out_of_memory
 from labkit.foundation.models.hub import check_reachable, explain, fetch_weights, fetching
 from labkit.foundation.models.model import Model, can_flash
 from labkit.foundation.models.names import text_model
-from labkit.foundation.models.placing import has_gpu, pick_device, pick_dtype
+from labkit.foundation.models.placing import gpus_found, pick_device, pick_dtype
 from labkit.foundation.models.traits import READ_IMAGES
 
 ATTENTIONS = ("eager", "sdpa", "flash_attention_2")
@@ -35,7 +35,7 @@ def load(
         raise LabkitError(f"load takes a Hub name or a folder, not {name!r:.80}. Wrap a model with labkit.Model.")
     place = pick_device(device)
     # accelerate would also spread it to a card that has just been passed over.
-    spreads = device == "auto" and (place.type != "cpu" or not has_gpu())
+    spreads = device == "auto" and (place.type != "cpu" or not gpus_found())
     number_type = pick_dtype(dtype, place)
     if attention not in (None, *ATTENTIONS):
         raise unknown("attention", attention, ATTENTIONS)

@@ -10,6 +10,7 @@ from labkit.errors import LabkitError, describe, unknown
 from labkit.foundation.devices import is_ampere
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+KINDS = ("cuda", "mps", "cpu")
 SMALLEST_CARD = 3.5e9  # bytes: the speculation lesson holds 2 GB of weights, beside its caches and CUDA's own
 
 
@@ -20,11 +21,11 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
         return best_device(SMALLEST_CARD)
     if wanted == "auto":  # the model is spread over every device, so a small card helps too
         return best_device(0)
-    present, (kind, _, number) = _present(), str(wanted).partition(":")
-    if kind not in present or not (number or "0").isdigit():
-        raise unknown("device" if device else "LABKIT_DEVICE", wanted, [*present, "auto"])
+    kind, _, number = str(wanted).partition(":")
+    if kind not in KINDS or not (number or "0").isdigit():
+        raise unknown("device" if device else "LABKIT_DEVICE", wanted, [*KINDS, "auto"])
     way_out = "Leave device out, or use 'cpu'." if device else "Unset LABKIT_DEVICE, or set it to 'cpu'."
-    if not present[kind] or (kind == "cuda" and int(number or 0) >= torch.cuda.device_count()):
+    if kind not in (*gpus_found(), "cpu") or (kind == "cuda" and int(number or 0) >= torch.cuda.device_count()):
         raise LabkitError(f"This machine has no {wanted} device that torch can use. {way_out}")
     if fault := fault_of(torch.device(wanted)):
         raise LabkitError(f"{fault}. {way_out}")
@@ -34,7 +35,7 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
 @cache  # so that the reason is given once
 def best_device(least_memory: float) -> torch.device:
     """CUDA, then MPS, then the CPU. A GPU that cannot do the work is passed over."""
-    device = torch.device(next(kind for kind, is_present in _present().items() if is_present))
+    device = torch.device(next(iter(gpus_found()), "cpu"))
     if fault := fault_of(device):
         reason = f"{fault}. Another build of torch may work. Set LABKIT_DEVICE=cpu to skip this check."
     elif device.type == "cuda" and (memory := torch.cuda.mem_get_info()[1]) < least_memory:
@@ -66,10 +67,7 @@ def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.d
     return torch.float32 if device.type == "cpu" else torch.float16
 
 
-def has_gpu() -> bool:
-    """Whether it works or not."""
-    return torch.cuda.is_available() or torch.backends.mps.is_available()
-
-
-def _present() -> dict[str, bool]:
-    return {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+def gpus_found() -> list[str]:
+    """The kinds that torch reports, best first, whether they work or not."""
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    return [kind for kind in found if found[kind]]

@@ -53,7 +53,7 @@ def choose_route(probe: Probe, options: Options, reach: Reach, notes: list[str])
             if found.kernels != asked.kernels:
                 notes.append(f"The kernels change the logits of {model.name}, so torch's own are used.")
             if layout == "packed" and asked.variable_length and not found.variable_length:
-                why = _problem(probe, replace(found, variable_length=True), reach)
+                why = probe.problem(replace(found, variable_length=True), probe_length(probe, found, reach))
                 notes.append(f"{model.name} cannot take variable-length attention: {why}. Its attention pads the rows.")
             return found
         if falls_back:
@@ -77,16 +77,13 @@ def exact_variant(probe: Probe, route: Route, reach: Reach) -> Route | str:
     if crossed and route.layout != "equal_length":
         name = min(crossed, key=crossed.__getitem__)
         return f"its config sets {name}={crossed[name]}, and only the model knows what happens past that length"
+    length = probe_length(probe, route, reach)
     problems = []
     for variant in _variants(route, has_window=bool(probe.model.window)):
-        if (problem := _problem(probe, variant, reach)) is None:
+        if (problem := probe.problem(variant, length)) is None:
             return variant
         problems.append(problem)
     return problems[0] + "".join(f" past {name}={value}" for name, value in list(crossed.items())[:1])
-
-
-def _problem(probe: Probe, route: Route, reach: Reach) -> str | None:
-    return probe.problem(route, probe_length(probe, route, reach, list(_crossed(probe, route, reach).values())))
 
 
 def _crossed(probe: Probe, route: Route, reach: Reach) -> dict[str, int]:
@@ -103,10 +100,10 @@ def takes_pads(probe: Probe, route: Route, reach: Reach) -> bool:
     )
 
 
-def probe_length(probe: Probe, route: Route, reach: Reach, crossed: list[int]) -> int:
+def probe_length(probe: Probe, route: Route, reach: Reach) -> int:
     """Long enough to cross every threshold that the run will, so that what we read in the config is checked too."""
     config = probe.model.config
-    lengths = [min(length + PAST_A_THRESHOLD, reach.row + 1) for length in crossed]
+    lengths = [min(length + PAST_A_THRESHOLD, reach.row + 1) for length in _crossed(probe, route, reach).values()]
     for window in set(filter(None, traits.layer_windows(config))):
         if route.layout != "gap" and (reach.row > window or window <= SMALL_WINDOW):
             lengths.append(window + PAST_A_THRESHOLD)
