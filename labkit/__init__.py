@@ -1,13 +1,14 @@
 """Learn, by touching it, how LLM inference is made fast without changing the answer."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from labkit.errors import LabkitError
-from labkit.moved import Redirect
 
 if TYPE_CHECKING:
+    from labkit.data.files import read_prompts
+    from labkit.debugging.batch_check import check_batch
+    from labkit.debugging.watcher import watch
     from labkit.foundation.models.loading import load
     from labkit.foundation.models.model import Model
     from labkit.foundation.request.generate import generate
@@ -15,11 +16,7 @@ if TYPE_CHECKING:
     from labkit.foundation.request.prefix_cache import PrefixCache
     from labkit.foundation.request.stored_prefix import prefill
     from labkit.foundation.results.run import Run
-    from labkit.lab import exercises, plots, widgets  # noqa: F401
-    from labkit.lab.data.files import read_prompts
-    from labkit.lab.simulation.simulate import simulate
-    from labkit.lab.teaching.batch_check import check_batch
-    from labkit.lab.watch.watcher import watch
+    from labkit.simulation.simulate import simulate
 
 __all__ = [
     "LabkitError",
@@ -41,18 +38,16 @@ _HOMES = {
     "Model": "foundation.models.model",
     "Prefix": "foundation.request.prefix",
     "PrefixCache": "foundation.request.prefix_cache",
-    "simulate": "lab.simulation.simulate",
+    "simulate": "simulation.simulate",
     "Run": "foundation.results.run",
-    "check_batch": "lab.teaching.batch_check",
+    "check_batch": "debugging.batch_check",
     "generate": "foundation.request.generate",
     "load": "foundation.models.loading",
     "prefill": "foundation.request.stored_prefix",
-    "read_prompts": "lab.data.files",
-    "watch": "lab.watch.watcher",
+    "read_prompts": "data.files",
+    "watch": "debugging.watcher",
 }
 _PACKAGES = ("data", "exercises", "plots", "simulation", "teaching", "widgets")
-
-sys.meta_path.insert(0, Redirect())
 
 
 def __getattr__(name: str) -> Any:

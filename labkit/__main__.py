@@ -1,3 +1,3 @@
-from labkit.lab.cli.main import main
+from labkit.cli.main import main
 
 raise SystemExit(main())

@@ -64,7 +64,7 @@ def stand_in(monkeypatch):
     """`stand_in(card)` puts one in place for the rest of the test."""
     if REAL_GPU:
         pytest.skip("a stand-in cannot share a process with a real GPU")
-    from tests.stand_in import stand_in
+    from tests.support.stand_in import stand_in
 
     with ExitStack() as stack:
         yield lambda card: stack.enter_context(stand_in(card, monkeypatch))

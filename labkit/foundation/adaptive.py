@@ -12,8 +12,8 @@ from statistics import fmean, median
 
 import torch
 
-from labkit.foundation.devices import read_back
 from labkit.textbook.chunked_prefill import Chunking
+from labkit.textbook.device import read_back
 from labkit.textbook.passes import Pass, Runner
 from labkit.textbook.prefix_tree import common_length
 from labkit.textbook.row import Feed, Row, Spot

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from labkit.foundation.devices import read_back
+from labkit.textbook.device import read_back
 from labkit.textbook.loop import Engine, NoToken, Parts
 from labkit.textbook.row import Choice, Feed, Row, Spot
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import torch
 
-from labkit.foundation.devices import read_back
+from labkit.textbook.device import read_back
 from labkit.textbook.passes import Pass, Runner
 from labkit.textbook.row import Choice, Feed, Row, Spot
 from labkit.textbook.sampling import Sampler

@@ -11,8 +11,8 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from labkit.foundation.clock import Clock
 from labkit.textbook.caches.store import SHARED_ROW, Lane, Pool, Slots, Store
+from labkit.textbook.device import Clock
 from labkit.textbook.row import Feed, Row
 
 T = TypeVar("T")

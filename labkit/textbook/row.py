@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import torch
 
-from labkit.foundation.text import Text
 from labkit.textbook.caches.store import SHARED_ROW, Lane
+from labkit.textbook.detokenizer import Text
 
 # (history [1, length], scores [1, vocabulary]) -> scores, as in transformers
 Processor = Callable[..., torch.Tensor]

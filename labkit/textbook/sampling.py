@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from labkit.foundation.devices import put
+from labkit.textbook.device import put
 from labkit.textbook.row import Processor, Spot
 
 

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from labkit.foundation.clock import Clock
 from labkit.textbook.caches.store import Store
 from labkit.textbook.chunked_prefill import chunk
+from labkit.textbook.device import Clock
 from labkit.textbook.prefix_tree import prefixes_of, release
 from labkit.textbook.row import Row
 

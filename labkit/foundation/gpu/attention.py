@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from labkit.foundation.devices import is_ampere, put
-from labkit.foundation.kernels.attention import additive, attend
+from labkit.textbook.attention import additive, attend
 from labkit.textbook.caches.store import Lane, Pool
+from labkit.textbook.device import is_ampere, put
 from labkit.textbook.layouts.packed import Packed
 from labkit.textbook.passes import may_see
 from labkit.textbook.row import Feed

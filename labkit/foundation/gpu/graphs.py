@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from labkit.errors import describe
-from labkit.foundation.devices import is_out_of_memory
 from labkit.foundation.gpu.attention import Box, BoxedAttention, slot_table
 from labkit.foundation.models.call import Call
 from labkit.textbook.caches.store import Lane
+from labkit.textbook.device import is_out_of_memory
 from labkit.textbook.layouts.packed import Packed
 from labkit.textbook.passes import Inputs, Layout, Pass
 from labkit.textbook.row import Row

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from labkit.foundation.devices import put
 from labkit.foundation.inputs.whisper import Suppression
+from labkit.textbook.device import put
 from labkit.textbook.row import Processor, Spot
 from labkit.textbook.sampling import race, randomness, uniform
 from labkit.textbook.speculation.check import SpeculativeSampler

@@ -7,10 +7,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, EncoderDecoderCache
 
-from labkit.foundation.devices import put
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.reader import Reader
 from labkit.textbook.caches.store import KeysValues, Lane
+from labkit.textbook.device import put
 from labkit.textbook.row import Row
 
 Batch = tuple[torch.Tensor, torch.Tensor | None, DynamicCache]  # the states, their mask and their cache

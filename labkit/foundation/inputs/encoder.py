@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from labkit.errors import LabkitError
-from labkit.foundation.devices import put, synchronize
 from labkit.foundation.inputs.cross_attention import CrossAttention
 from labkit.foundation.inputs.text import Decoding, Prompt, TextInput
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.options import Options
+from labkit.textbook.device import put, synchronize
 from labkit.textbook.loop import Listener
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Row

@@ -13,7 +13,6 @@ from PIL import Image
 from transformers import DynamicCache
 
 from labkit.errors import LabkitError
-from labkit.foundation.devices import put
 from labkit.foundation.image_tokens import ImageToken, image_of
 from labkit.foundation.inputs.album import Album, Photo, Pixels
 from labkit.foundation.inputs.image_chats import Chat
@@ -22,6 +21,7 @@ from labkit.foundation.inputs.prompts import encode_text
 from labkit.foundation.inputs.text import Decoding, Prompt
 from labkit.foundation.models.stored_keys import Layers, load_keys
 from labkit.foundation.request.options import Options
+from labkit.textbook.device import put
 from labkit.textbook.loop import Listener
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Row

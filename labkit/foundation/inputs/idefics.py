@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 from labkit.errors import LabkitError
-from labkit.foundation.devices import put
 from labkit.foundation.image_tokens import NO_IMAGE, ImageToken, images_in
 from labkit.foundation.inputs.album import Album, Photo, Pixels
 from labkit.foundation.inputs.image_chats import Chat
@@ -20,6 +19,7 @@ from labkit.foundation.inputs.text import Prompt
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.options import Options
 from labkit.textbook.caches.store import Lane
+from labkit.textbook.device import put
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed
 

@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 
 from labkit.errors import LabkitError
-from labkit.foundation.devices import synchronize
 from labkit.foundation.image_tokens import images_in
 from labkit.foundation.inputs.album import Album, Photo, Pixels
 from labkit.foundation.inputs.image_chats import Chat, is_chat, read_chat
@@ -22,6 +21,7 @@ from labkit.foundation.inputs.text import Decoding, Prompt, TextInput
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.reader import Reader
 from labkit.foundation.request.options import Options
+from labkit.textbook.device import synchronize
 from labkit.textbook.loop import Listener
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Row

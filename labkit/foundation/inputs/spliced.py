@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from labkit.errors import LabkitError
-from labkit.foundation.devices import put
 from labkit.foundation.image_tokens import ImageToken, image_of
 from labkit.foundation.inputs.album import Album, Photo, Pixels
 from labkit.foundation.inputs.image_chats import Chat
@@ -17,6 +16,7 @@ from labkit.foundation.inputs.images import ImageInput, ImageReader
 from labkit.foundation.inputs.prompts import encode_text
 from labkit.foundation.inputs.text import Decoding, Prompt
 from labkit.foundation.request.options import Options
+from labkit.textbook.device import put
 from labkit.textbook.loop import Listener
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed

@@ -9,12 +9,12 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from labkit.errors import LabkitError, unknown
-from labkit.foundation.devices import put
 from labkit.foundation.inputs.audio import read_audio
 from labkit.foundation.inputs.encoder import EncodedText
 from labkit.foundation.inputs.text import Decoding, Prompt
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.options import Options
+from labkit.textbook.device import put
 from labkit.textbook.loop import Listener
 from labkit.textbook.passes import Runner
 from labkit.textbook.row import Processor, Row

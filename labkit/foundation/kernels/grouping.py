@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
-from labkit.foundation.kernels.attention import TILE
+from labkit.textbook.attention import TILE
 from labkit.textbook.caches.store import Grid, Lane, Pool, evenly_spaced
 from labkit.textbook.layouts.packed import Group, Groups
 from labkit.textbook.row import Feed

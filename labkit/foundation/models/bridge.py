@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from labkit.foundation.kernels.attention import misreads_views
+from labkit.textbook.attention import misreads_views
 from labkit.textbook.caches.store import KeysValues, Pool
 from labkit.textbook.passes import Inputs
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from labkit.foundation.devices import put, synchronize
 from labkit.foundation.models.borrowing import PACKED, Forwards, Loan
 from labkit.foundation.models.bridge import Bridge
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.reader import Reader
 from labkit.textbook.caches.store import SHARED_ROW, Lane, Pool, Store
+from labkit.textbook.device import put, synchronize
 from labkit.textbook.passes import Inputs, Layout, Pass
 from labkit.textbook.row import Row
 

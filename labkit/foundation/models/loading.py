@@ -12,12 +12,12 @@ import transformers
 from transformers.integrations import hub_kernels
 
 from labkit.errors import LabkitError, unknown
-from labkit.foundation.devices import is_out_of_memory
 from labkit.foundation.models.hub import check_reachable, explain, fetch_weights, fetching
 from labkit.foundation.models.model import Model, can_flash
 from labkit.foundation.models.names import text_model
 from labkit.foundation.models.placing import gpus_found, pick_device, pick_dtype
 from labkit.foundation.models.traits import READ_IMAGES
+from labkit.textbook.device import is_out_of_memory
 
 ATTENTIONS = ("eager", "sdpa", "flash_attention_2")
 

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from labkit.errors import LabkitError
-from labkit.foundation.devices import is_ampere
 from labkit.foundation.models import traits
 from labkit.foundation.models.stamp import Derived
+from labkit.textbook.device import is_ampere
 
 
 class Model:

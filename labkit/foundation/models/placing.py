@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from labkit.errors import LabkitError, describe, unknown
-from labkit.foundation.devices import is_ampere
+from labkit.textbook.device import is_ampere
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 KINDS = ("cuda", "mps", "cpu")

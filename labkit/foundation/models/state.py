@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionCacheLayerMixin
 
-from labkit.foundation.devices import is_out_of_memory, put
 from labkit.foundation.models import traits
 from labkit.foundation.models.borrowing import Loan
 from labkit.foundation.models.bridge import Bridge
@@ -25,6 +24,7 @@ from labkit.foundation.models.model import Model
 from labkit.foundation.models.reader import Reader
 from labkit.textbook.caches.none import NoStore
 from labkit.textbook.caches.store import Lane
+from labkit.textbook.device import is_out_of_memory, put
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Row
 

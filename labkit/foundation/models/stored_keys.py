@@ -2,8 +2,8 @@
 
 import torch
 
-from labkit.foundation.devices import put
 from labkit.textbook.caches.store import Store
+from labkit.textbook.device import put
 from labkit.textbook.row import Row
 
 Layers = dict[int, list[torch.Tensor]]  # keys and values [tokens, heads, head_dim]

@@ -3,10 +3,10 @@
 import torch
 
 from labkit.errors import LabkitError, describe
-from labkit.foundation.devices import put
 from labkit.foundation.models.borrowing import Loan
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.probe import COMPARED, SHORT, Probe, Trial, distance
+from labkit.textbook.device import put
 from labkit.textbook.row import Row
 
 UNCACHED = "With cache='none' it runs one row at a time, uncached."

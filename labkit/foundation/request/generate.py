@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from labkit.errors import LabkitError
-from labkit.foundation.devices import is_out_of_memory, synchronize
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.causes import why_no_token
 from labkit.foundation.request.job import Job, make_job
@@ -17,8 +16,9 @@ from labkit.foundation.request.parts import make_parts
 from labkit.foundation.results import environment
 from labkit.foundation.results.run import Run
 from labkit.foundation.results.trace import Trace
-from labkit.foundation.text import Text
 from labkit.textbook.beams import BeamEngine
+from labkit.textbook.detokenizer import Text
+from labkit.textbook.device import is_out_of_memory, synchronize
 from labkit.textbook.loop import Engine, NoToken
 from labkit.textbook.row import Row
 

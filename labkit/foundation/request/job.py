@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from labkit.errors import LabkitError
-from labkit.foundation.devices import free_gpu_bytes
 from labkit.foundation.inputs.kinds import kind_of
 from labkit.foundation.inputs.prompts import as_list
 from labkit.foundation.inputs.text import Prompt, TextInput
@@ -19,6 +18,7 @@ from labkit.foundation.request.plan import Circumstances, Plan, make_plan
 from labkit.foundation.request.probe import Probe
 from labkit.foundation.request.route import Route
 from labkit.foundation.request.rows import make_rows, row_defaults
+from labkit.textbook.device import free_gpu_bytes
 from labkit.textbook.row import Row
 
 CPU_CACHE_BYTES = 1 << 30

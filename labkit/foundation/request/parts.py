@@ -10,7 +10,6 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from labkit.errors import LabkitError
 from labkit.foundation.adaptive import Adaptive, ConfidentDrafter, ConfidentLookup
-from labkit.foundation.clock import Clock
 from labkit.foundation.gpu.graphs import Graphs
 from labkit.foundation.gpu.sampling import BatchSampler
 from labkit.foundation.inputs.text import Decoding
@@ -25,6 +24,7 @@ from labkit.foundation.request.route import make_decoding, make_store
 from labkit.foundation.request.stored_prefix import stored_prefix_listeners
 from labkit.foundation.results.trace import Trace
 from labkit.textbook.caches.sliding import SlidingStore
+from labkit.textbook.device import Clock
 from labkit.textbook.loop import Listener, Parts, Speculation
 from labkit.textbook.preemption import PreemptingScheduler
 from labkit.textbook.row import Processor, Row

@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from labkit.errors import LabkitError, describe
-from labkit.foundation.clock import Clock
-from labkit.foundation.devices import is_out_of_memory, put
 from labkit.foundation.inputs.kinds import kind_of
 from labkit.foundation.kernels.grouping import Grouping
 from labkit.foundation.models import traits
@@ -18,6 +16,7 @@ from labkit.foundation.models.borrowing import Loan
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.route import Route, make_decoding, make_store
 from labkit.textbook.caches.store import SHARED_ROW, Pool
+from labkit.textbook.device import Clock, is_out_of_memory, put
 from labkit.textbook.layouts.packed import Packed
 from labkit.textbook.passes import Runner
 from labkit.textbook.row import Row

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from labkit.foundation.clock import Clock
 from labkit.foundation.gpu.attention import PackedForGpu
 from labkit.foundation.inputs.kinds import kind_of
 from labkit.foundation.inputs.text import Decoding
@@ -24,6 +23,7 @@ from labkit.textbook.caches.quantized import EightBitPool, FourBitPool
 from labkit.textbook.caches.sliding import SlidingStore
 from labkit.textbook.caches.static import StaticStore
 from labkit.textbook.caches.store import Store
+from labkit.textbook.device import Clock
 from labkit.textbook.layouts.packed import Packed
 from labkit.textbook.layouts.padded import Padded
 from labkit.textbook.passes import Layout, Pass, Runner

@@ -8,8 +8,9 @@ from transformers import PrefixConstrainedLogitsProcessor, RepetitionPenaltyLogi
 
 from labkit.foundation.inputs.text import Prompt, TextInput
 from labkit.foundation.models import traits
-from labkit.foundation.request.options import MODELS_OWN, Options
-from labkit.foundation.text import Text
+from labkit.foundation.request.option_values import MODELS_OWN
+from labkit.foundation.request.options import Options
+from labkit.textbook.detokenizer import Text
 from labkit.textbook.row import Processor, Row
 
 COLDEST, HOTTEST = 1e-30, 1e30  # past these, float32 cannot divide by a temperature

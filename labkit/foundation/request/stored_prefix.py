@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from labkit.errors import LabkitError
-from labkit.foundation.clock import Clock
 from labkit.foundation.inputs.kinds import kind_of
 from labkit.foundation.inputs.prompts import token_ids
 from labkit.foundation.models.model import Model
@@ -21,6 +20,7 @@ from labkit.foundation.request.probe import Probe, Trial, distance
 from labkit.foundation.request.route import make_decoding
 from labkit.textbook.caches.dynamic import DynamicStore
 from labkit.textbook.caches.store import SHARED_ROW, KeysValues, Store
+from labkit.textbook.device import Clock
 from labkit.textbook.loop import Listener
 from labkit.textbook.prefix_tree import common_length
 from labkit.textbook.row import Row

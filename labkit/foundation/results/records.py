@@ -3,7 +3,7 @@
 from statistics import mean
 from typing import Any
 
-from labkit.foundation.results.trace import Pass
+from labkit.textbook.passes import Pass
 
 COUNTS = ("tokens_computed", "pad_tokens", "wasted_tokens", "drafted_tokens", "accepted_tokens", "preemptions")
 

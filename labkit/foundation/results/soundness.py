@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from labkit.foundation.results.trace import SHARED_ROW, Feed, Pass
+from labkit.textbook.caches.store import SHARED_ROW
+from labkit.textbook.passes import Pass
+from labkit.textbook.row import Feed
 
 NUMBER = (int, float)
 BY_ROW: dict[str, Any] = {"texts": str, "finish_reasons": str, "arrivals": NUMBER}

@@ -10,7 +10,9 @@ from labkit.errors import LabkitError
 from labkit.foundation.files import write_atomically
 from labkit.foundation.image_tokens import marks_of, put_marks
 from labkit.foundation.results.soundness import flaws
-from labkit.foundation.results.trace import Feed, Pass, Trace
+from labkit.foundation.results.trace import Trace
+from labkit.textbook.passes import Pass
+from labkit.textbook.row import Feed
 
 FORMAT = "labkit-run"
 VERSION = 2

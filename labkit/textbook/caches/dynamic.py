@@ -9,7 +9,6 @@ from bisect import bisect_left
 
 import torch
 
-from labkit.foundation.devices import put
 from labkit.textbook.caches.store import (
     KeysValues,
     Lane,
@@ -19,6 +18,7 @@ from labkit.textbook.caches.store import (
     gather,
     with_more_slots,
 )
+from labkit.textbook.device import put
 
 
 class TicketPool(Pool):

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from labkit.foundation.devices import put
+from labkit.textbook.device import put
 
 SHARED_ROW = -1  # the row number of a prefix that several rows share
 

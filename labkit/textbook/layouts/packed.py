@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from labkit.foundation.devices import put
-from labkit.foundation.kernels.attention import TILE, additive, attend, attend_part, merge
+from labkit.textbook.attention import TILE, additive, attend, attend_part, merge
 from labkit.textbook.caches.store import Lane, Pool, Slots
+from labkit.textbook.device import put
 from labkit.textbook.passes import Inputs, Layout, Pass, may_see
 from labkit.textbook.row import Feed, Row
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 
 import torch
 
-from labkit.foundation.devices import put
-from labkit.foundation.kernels.attention import additive
+from labkit.textbook.attention import additive
 from labkit.textbook.caches.store import SHARED_ROW, Lane, Pool, Slots
+from labkit.textbook.device import put
 from labkit.textbook.passes import Inputs, Layout, Pass
 from labkit.textbook.row import Feed
 

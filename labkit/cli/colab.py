@@ -1,0 +1,83 @@
+"""Write copies of the lessons that install labkit on Colab, from a git URL or a wheel."""
+
+import argparse
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from labkit.errors import LabkitError
+from labkit.foundation.files import write_atomically
+from labkit.teaching.colab import COLAB, for_colab, with_badge
+from labkit.teaching.notebooks import copy_notebooks, notebook_paths
+
+# What is known to hold no secret. A user name, a password and a query each often do.
+PUBLIC_URL = re.compile(
+    r"(git\+)?((https?|git)://[\w.-]+|ssh://(git@)?[\w.-]+|file://)(:\d+)?/[\w.~%+/-]+(@[\w./-]+)?"
+    r"(#(subdirectory|egg|sha256)=[\w./-]+)?"
+)
+GITHUB = re.compile(r"git\+https://github\.com/(?P<repository>[\w.-]+/[\w.-]+?)(\.git)?/?(@(?P<branch>[\w./-]+))?")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a git URL, a wheel's URL, or a wheel file")
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("colab"), help="default: colab")
+    parser.add_argument(
+        "--badges",
+        action="store_true",
+        help="in a clone of SOURCE, a public repository on GitHub: link the copies to each other, and give every "
+        "lesson an 'Open in Colab' badge",
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    wheel = Path(options.source) if options.source.endswith(".whl") and Path(options.source).is_file() else None
+    source = wheel.name if wheel else _for_pip(options.source)
+    address = _address_on_colab(source, options.folder) if options.badges else None
+    if address:
+        for path in notebook_paths():
+            write_atomically(path, with_badge(path.read_bytes(), f"{address}/{path.name}"))
+    copy_notebooks(options.folder, lambda content: for_colab(content, source, address))
+    if wheel:
+        write_atomically(options.folder / wheel.name, wheel.read_bytes())
+        print(f"On Colab, upload {wheel.name} in the Files pane before running a lesson.")
+    if address:
+        print(f"Every lesson has its badge. The badges work once you commit and push notebooks and {options.folder}.")
+    return 0
+
+
+def _for_pip(url: str) -> str:
+    """No refusal repeats the URL, which may hold a token."""
+    if "://" not in url:
+        raise LabkitError(
+            "The source is neither a URL nor a wheel file. Give https://.../repo.git, or the path of a built .whl. "
+            "A bare name will not do: labkit on PyPI is an unrelated package."
+        )
+    if not PUBLIC_URL.fullmatch(url):
+        raise LabkitError(
+            "Every copy would reveal the URL, so it may hold no user name, password, token or ?query. Give a public "
+            "one, as https://HOST/PATH or https://HOST/PATH@BRANCH. For a private repository, give a wheel file."
+        )
+    return url if url.partition("#")[0].endswith(".whl") or url.startswith("git+") else f"git+{url}"
+
+
+def _address_on_colab(source: str, folder: Path) -> str:
+    """Where Colab will find the folder's notebooks, once they are pushed."""
+    if not (found := GITHUB.fullmatch(source)):
+        raise LabkitError("Colab opens notebooks only from GitHub, so --badges needs https://github.com/OWNER/REPO.")
+    clone = notebook_paths()[0].resolve().parents[1]
+    if not (clone / ".git").exists():
+        raise LabkitError("--badges edits the lessons in a clone. Run `python -m labkit colab` in the clone's folder.")
+    if not folder.resolve().is_relative_to(clone) or folder.resolve() == clone / "notebooks":
+        raise LabkitError(f"The copies must be pushed too, so give them a folder of their own inside {clone}.")
+    branch, place = found["branch"] or _branch(clone), folder.resolve().relative_to(clone).as_posix()
+    return f"{COLAB}/github/{found['repository']}/blob/{quote(branch)}/{quote(place)}"
+
+
+def _branch(clone: Path) -> str:
+    with suppress(OSError):  # git is not installed
+        asked = subprocess.run(["git", "branch", "--show-current"], cwd=clone, capture_output=True, encoding="utf-8")
+        if branch := asked.stdout.strip():
+            return branch
+    raise LabkitError("Cannot tell which branch the clone is on. Name it: https://github.com/OWNER/REPO@BRANCH.")

@@ -1,0 +1,1 @@
+"""The races and studies of `labkit bench`."""

@@ -1,0 +1,8 @@
+"""Checked exercises: write a function, then call `check` on it."""
+
+from labkit.exercises.catalogue import CATALOGUE
+from labkit.exercises.checker import check
+from labkit.exercises.exercise import Exercise, Mistake
+from labkit.exercises.result import NotSolved, Result
+
+__all__ = ["CATALOGUE", "Exercise", "Mistake", "NotSolved", "Result", "check"]

@@ -1,1 +1,0 @@
-"""What stands on the textbook: pictures, widgets, lessons, exercises, data, the benchmark and the commands."""

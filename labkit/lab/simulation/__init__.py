@@ -1,7 +1,0 @@
-"""Any model on any device, without its weights: the real scheduler and cache books, on a clock that only pretends."""
-
-from labkit.lab.simulation.hardware import Hardware
-from labkit.lab.simulation.load import Load, chat_load, read_load
-from labkit.lab.simulation.serving import highest_rate
-
-__all__ = ["Hardware", "Load", "chat_load", "highest_rate", "read_load"]

@@ -1,0 +1,117 @@
+"""A run of the learner's engine under `labkit.watch`, and the first pass at which it goes wrong."""
+
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from io import StringIO
+from typing import Any, NamedTuple
+
+from labkit.debugging.report import Seen
+from labkit.debugging.watcher import watch
+from labkit.foundation.models.model import Model
+from labkit.own_engine.assembly import Pieces, assemble
+from labkit.own_engine.engine import Row
+from labkit.own_engine.racing import run_engine
+from labkit.own_engine.small_checks import describe_error
+from labkit.own_engine.workloads import Workload
+
+
+class Fault(NamedTuple):
+    pass_number: int
+    text: str
+
+
+class Stuck(Exception):
+    """The engine could go on for ever, or is about to hand the model an empty row."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    seen: Seen
+    faults: list[Fault]  # the earliest first
+    printed: str
+
+
+class Log:
+    """watch sees what the model is given. This sees what the rows make of its answers."""
+
+    def __init__(self, engine: Any, most_passes: int) -> None:
+        self.rows: list[Row] = []
+        self.passes: list[dict[Row, int]] = []  # how long each row's output was before the pass
+        self.drafting: list[set[Row]] = []  # the rows that fed a draft in each pass
+        self.finished = 0
+        self.most_passes, self.run_pass = most_passes, engine.forward
+        engine.Row, engine.forward = self.new_row, self.forward
+
+    def new_row(self, *args: Any, **kwargs: Any) -> Row:
+        self.rows.append(Row(*args, **kwargs))
+        return self.rows[-1]
+
+    def forward(self, model: Any, cache: Any, rows: list[Row]) -> Any:
+        if len(self.passes) == self.most_passes:
+            raise Stuck("there have been more passes than there are tokens to generate. Each pass must give a row one")
+        for row in rows:
+            if not row.unfed:
+                raise Stuck(f"a row of {len(row.tokens)} tokens has row.cached = {row.cached}, so nothing to feed")
+        self.passes.append({row: len(row.output) for row in rows})
+        self.drafting.append({row for row in rows if row.draft})
+        logits = self.run_pass(model, cache, rows)
+        self.finished += 1
+        return logits
+
+    def tell_roles(self, seen: Seen) -> None:
+        """For the pictures. From outside, watch can only guess where a prompt ends and which tokens are drafts."""
+        for step, lengths, drafting in zip(seen._follower.passes, self.passes, self.drafting, strict=False):
+            for line, (row, length) in zip(step.lines, lengths.items(), strict=False):
+                line.prompt_length = len(row.tokens) - len(row.output)
+                line.steps, line.drafted = length, row in drafting
+
+    def pass_that_chose(self, row: Row, place: int) -> int:
+        chosen = (number for number, lengths in enumerate(self.passes) if lengths.get(row, place + 1) <= place)
+        return max(chosen, default=0)
+
+
+def inspect_run(
+    model: Model, pieces: Pieces, workload: Workload, switches: dict[str, Any], alone: list[list[int]]
+) -> Inspection:
+    engine, printed, crashes = assemble(pieces), StringIO(), []
+    log = Log(engine, most_passes=sum(workload.limits) + 1)  # and one for the prefix
+    with watch(model) as seen, redirect_stdout(printed):
+        try:
+            run_engine(engine, model, workload, switches)
+        except (Exception, SystemExit) as error:
+            cause = f"{error}." if isinstance(error, Stuck) else describe_error(error, pieces)
+            crashes.append(Fault(log.finished, f"Pass {log.finished} could not be made: {cause}"))
+    wrong_tokens = _wrong_tokens(model, workload, log, alone, is_complete=not crashes)
+    faults = [*_watched(seen, log.finished)[:1], *sorted(wrong_tokens)[:1], *crashes]
+    log.tell_roles(seen)
+    return Inspection(seen, sorted(faults, key=lambda fault: fault.pass_number), printed.getvalue())
+
+
+def _watched(seen: Seen, finished: int) -> list[Fault]:
+    faults = []
+    for problem in seen.problems:
+        headline = problem.headline.partition(", for no reason")[0].removesuffix(".")  # the stage may know the reason
+        faults.append(Fault(problem.pass_number, f"{headline}. {problem.effect}".strip()))
+    # Every key of this engine is made in sight, so one that watch does not recognise has been damaged.
+    for number, step in enumerate(seen.trace[:finished]):
+        if any(getattr(line, "opaque", "") for line in step.feeds):
+            faults.append(Fault(number, f"Pass {number}: the cache gave back keys or values that no pass put there."))
+    return sorted(faults, key=lambda fault: fault.pass_number)
+
+
+def _wrong_tokens(model: Model, workload: Workload, log: Log, alone: list[list[int]], is_complete: bool) -> list[Fault]:
+    faults = []
+    for prompt, row, right in zip(workload.prompts, log.rows, alone, strict=False):
+        places = range(max(len(right), len(row.output)) if is_complete else len(row.output))
+        place = next((i for i in places if row.output[i : i + 1] != right[i : i + 1]), None)
+        if place is not None:
+            number = log.pass_that_chose(row, place)
+            yours, expected = (_words(model, tokens[: place + 1]) for tokens in (row.output, right))
+            text = f"Pass {number} continues {prompt[-40:]!r} with {yours}; alone, it goes on with {expected}."
+            faults.append(Fault(number, text))
+    return faults
+
+
+def _words(model: Model, tokens: list[Any]) -> str:
+    are_ids = all(isinstance(token, int) and 0 <= token < model.vocabulary_size for token in tokens)
+    return repr(model.tokenizer.decode(tokens) if are_ids else tokens)

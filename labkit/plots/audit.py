@@ -1,0 +1,57 @@
+"""Which cells of a pass are wrong? Hold what it fed against what the row would see alone."""
+
+from dataclasses import dataclass
+
+import torch
+
+from labkit.textbook.passes import Pass, may_see
+
+Strays = dict[int, dict[int, str]]  # by row, then index: tokens that are not the row's own, and what they are
+TILE = 256  # queries that are checked at a time
+
+
+@dataclass
+class Audit:
+    """Wrong cells of one row, by key column."""
+
+    positions: set[int]
+    tokens: set[int]  # a prediction was read from a token that is not the row's
+    keys: set[int]  # columns that the 2D mask should have hidden
+    mask: bool  # whether any cell of the full mask is wrong
+
+    def __bool__(self) -> bool:
+        return bool(self.positions or self.tokens or self.mask)
+
+
+def audit(step: Pass, index: int, strays: Strays) -> Audit:
+    feed, own = step.feeds[index], _own_columns(step, index, strays)
+    rank, first = own.cumsum(0) - 1, len(own) - feed.count  # rank: each token's true position
+    misplaced = (torch.tensor(list(feed.positions)) != rank[first:]) & own[first:] & (not feed.wasted)
+    wrong = torch.zeros_like(own)
+    for queries in torch.arange(first, len(own)).split(TILE):
+        wrong |= wrong_cells(step, index, strays, queries).any(0)
+    return Audit(
+        positions={first + i for i in misplaced.nonzero().flatten().tolist()},
+        tokens={len(own) - 1} if feed.logits and not own[-1] else set(),
+        keys=set((wrong & ~own).nonzero().flatten().tolist()),
+        mask=bool(wrong.any()),
+    )
+
+
+def wrong_cells(step: Pass, index: int, strays: Strays, queries: torch.Tensor) -> torch.Tensor:
+    """Booleans [queries, columns]. Only the fed tokens whose results matter can be wrong."""
+    own = _own_columns(step, index, strays)
+    rank = own.cumsum(0) - 1
+    expected = may_see(rank[queries], rank, step.window, step.sinks) & own
+    matters = own[queries] & (not step.feeds[index].wasted)
+    return (step.visible(index, queries, torch.arange(len(own))) != expected) & matters[:, None]
+
+
+def _own_columns(step: Pass, index: int, strays: Strays) -> torch.Tensor:
+    feed = step.feeds[index]
+    own = torch.ones(feed.end + len(feed.pads), dtype=torch.bool)
+    own[feed.pads.start : feed.pads.stop] = False
+    for stray in strays.get(feed.row, {}):
+        if stray < min(feed.end, feed.known):  # while it is being checked, a draft is no stray
+            own[stray + len(feed.pads) * (stray >= feed.pads.start)] = False
+    return own

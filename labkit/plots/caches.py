@@ -1,0 +1,93 @@
+"""What the cache holds, pass by pass."""
+
+from itertools import groupby
+
+from matplotlib.ticker import MaxNLocator
+
+from labkit.errors import LabkitError
+from labkit.foundation.models.call import FREE
+from labkit.foundation.results.run import Run
+from labkit.plots.style import BLUE, FAINT, GREEN, INK, ORANGE, PURPLE, Picture, fill, legend, mark_estimates, tidy
+from labkit.textbook.caches.store import SHARED_ROW
+
+MAX_PASSES = 14
+EMPTY = ("white", "....")
+
+
+def draw_memory(run: Run) -> Picture:
+    """The cache's slots in memory order, one line for each pass. The run needs `map_memory=True`."""
+    passes = [(number, step) for number, step in enumerate(run.trace) if step.memory_map]
+    if not passes:
+        raise LabkitError("This run kept no map of its memory. Run it with map_memory=True.")
+    passes = passes[:: -(-len(passes) // MAX_PASSES)]
+    widest = max(sum(length for _, length in shelf) for _, step in passes for shelf in step.memory_map) or 1
+    shelves = len(passes[0][1].memory_map)
+    picture = Picture(1.3 + 0.26 * len(passes) * shelves)
+    charts = picture.subplots(shelves, 1, sharex=True, squeeze=False)[:, 0]
+    for shelf, axes in enumerate(charts):
+        for y, (_, step) in enumerate(passes):
+            spans, looks, left = [], [], 0
+            for owner, length in step.memory_map[shelf]:
+                spans.append((left, length))
+                looks.append(
+                    EMPTY
+                    if owner == FREE
+                    else (ORANGE if owner == SHARED_ROW else (BLUE, GREEN, PURPLE)[owner % 3], "")
+                )
+                if owner != FREE and length / widest > 0.011:
+                    label = "S" if owner == SHARED_ROW else str(owner)
+                    axes.text(left + length / 2, y, label, ha="center", va="center", fontsize=9, color=INK)
+                left += length
+            for look in set(looks):
+                axes.broken_barh(
+                    [s for s, own in zip(spans, looks, strict=True) if own == look], (y - 0.4, 0.8), **fill(*look)
+                )
+            if shelf == 0:
+                axes.text(widest * 1.01, y, f"{step.cache_bytes / 1e3:,.0f} kB", va="center", fontsize=9, color=INK)
+        axes.set_yticks(range(len(passes)), [f"pass {number}" for number, _ in passes])
+        axes.set(xlim=(0, widest * 1.11), ylim=(len(passes) - 0.5, -0.5))
+        kind = f", layers of kind {shelf + 1}" if shelves > 1 else ""
+        tidy(axes, f"cache={run.settings['cache']!r}{kind}: who holds each slot after each pass")
+    charts[-1].set_xlabel("slot (one token's keys and values)", fontsize=9)
+    legend(picture, {"S: shared": (ORANGE, ""), "0, 1, 2: that row's own": (BLUE, ""), "allocated and empty": EMPTY})
+    mark_estimates(picture, [run])
+    return picture
+
+
+def draw_handover(run: Run) -> Picture:
+    """The first row's way through the engine: the shapes of its passes, and the one cache that they hand on."""
+    passes = [(n, step, feed) for n, step in enumerate(run.trace) for feed in step.feeds if feed.row == 0]
+    picture = Picture(4.6)
+    stages, axes = picture.subplots(2, 1, height_ratios=(1, 3.4))
+    stages.set(xlim=(0, 1), ylim=(0, 1))
+    stages.set_axis_off()
+    shapes = groupby((feed for _, _, feed in passes), key=lambda feed: (feed.prefills, feed.count))
+    groups = [(prefill, count, list(feeds)) for (prefill, count), feeds in shapes][:4]
+    for place, (prefill, count, feeds) in enumerate(groups):
+        x, half = (place + 0.5) / len(groups), 0.5 / len(groups)
+        job = "decoding" if not prefill else "the remainder" if place else "the prompt"
+        text = f"{'multi' if count > 1 else 'single'}-token engine\n{job}: {len(feeds)} × {count}"
+        box = {"boxstyle": "round,pad=0.5", **fill(BLUE if prefill else GREEN)}
+        stages.text(x, 0.45, text, ha="center", va="center", fontsize=9, bbox=box)
+        if place:
+            arrow = {"arrowstyle": "->", "color": INK}
+            stages.annotate("", (x - half + 0.06, 0.4), (x - half - 0.06, 0.4), arrowprops=arrow)
+            stages.text(x - half, 0.52, f"cache of {feeds[0].start}", ha="center", fontsize=9, color=INK)
+    tidy(stages, "The hand-over (passes × tokens in each)")
+    parts = {"already cached": (ORANGE, ""), "fed in this pass": (BLUE, "////"), "free capacity": EMPTY}
+    numbers, bottoms = [n for n, _, _ in passes], [0] * len(passes)
+    heights = [(feed.start, feed.count, step.cache_free) for _, step, feed in passes]
+    for look, column in zip(parts.values(), zip(*heights, strict=True), strict=True):
+        axes.bar(numbers, column, 0.85, bottoms, **fill(*look))
+        bottoms = [bottom + height for bottom, height in zip(bottoms, column, strict=True)]
+    axes.axhline(passes[0][2].prompt_length, color=FAINT, linestyle="--", linewidth=1)
+    axes.annotate(
+        " prompt", (1, passes[0][2].prompt_length), xycoords=("axes fraction", "data"), va="center", fontsize=9
+    )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.margins(x=0.01)
+    tidy(axes, "The cache at each pass", "pass", "slots")
+    legend(picture, parts)
+    mark_estimates(picture, [run])
+    return picture

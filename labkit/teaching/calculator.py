@@ -1,0 +1,35 @@
+"""How large is a model's cache? Only its config is read."""
+
+from labkit.errors import LabkitError
+from labkit.foundation.models import hub, traits
+from labkit.plots.charts import draw_bars
+from labkit.plots.style import Picture
+from labkit.teaching.state_size import state_numbers
+
+BITS = (32, 16, 8, 4)
+
+
+def cache_calculator(model: str, tokens: int, rows: int) -> tuple[Picture, str]:
+    """The size of a cache, worked out from the config of any model."""
+    config = traits.text_config(hub.read_config(model.strip()))
+    state = state_numbers(config)
+    if not state and not traits.keeps_keys(config):
+        raise LabkitError(f"{model} has no KV cache: it is an encoder, or has no attention heads. Name a decoder.")
+    limit, why = traits.context_limit(config)
+    if limit and tokens > limit and why == traits.CONTEXT:
+        raise LabkitError(f"{tokens:,} tokens are past the context of {model}, which is {limit:,}. Choose fewer.")
+    numbers = traits.cache_bytes_per_token(config, bytes_per_number=1)
+    windows = traits.key_windows(config)
+    kept = {"every token kept": tokens} if windows else {}
+    if any(windows):
+        kept["sliding layers freed"] = sum(min(tokens, window or tokens) for window in windows) // len(windows)
+    sizes = {name: [rows * count * numbers * bits / 8e6 for bits in BITS] for name, count in kept.items()}
+    latent = " They are latent vectors, not keys and values." if getattr(config, "kv_lora_rank", None) else ""
+    caption = f"{numbers:,.0f} numbers a token, in {len(windows)} layers.{latent}"
+    caption = f"{caption} Quantizing adds a few percent for scales." if windows else "No keys and values."
+    if state:
+        fixed = rows * state * 4 / 1e6
+        sizes = {f"{name}, and the state": [size + fixed for size in each] for name, each in sizes.items()}
+        sizes["the state alone"] = [fixed] * len(BITS)
+        caption += f" A recurrent state of {state:,} numbers a row, however long the row. It is counted in 32 bits."
+    return draw_bars([f"{bits} bits" for bits in BITS], sizes, "MB", f"{rows} × {tokens:,} tokens"), caption

@@ -1,0 +1,122 @@
+"""Controls above a picture that follows them."""
+
+from base64 import b64encode
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets as ui
+from IPython.display import display
+
+from labkit.errors import LabkitError
+from labkit.foundation.timing import collector_paused
+from labkit.foundation.typecheck import typed
+from labkit.plots.style import Picture
+from labkit.widgets.clicks import Clicks
+from labkit.widgets.controls import as_error, as_html, control, flow
+from labkit.widgets.progress import Stopped
+from labkit.widgets.saved import WIDGET_VIEW, SavedPicture
+
+
+class View:
+    """What every panel has: a message, a picture, and a way to show that something failed."""
+
+    def __init__(self) -> None:
+        self.message = ui.HTML()
+        self.image = ui.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start", "display": "none"})
+        self.box, self.saved = ui.VBox(), SavedPicture()
+        self.controls: dict[str, Any] = {}
+        self.buttons: dict[str, ui.Button] = {}
+        self.failure: Exception | None = None  # a bug in a callback, as opposed to a refusal
+        self.refusal: str | None = None
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: widget.value for name, widget in self.controls.items()}
+
+    def show(self, picture: Picture | None = None, text: str = "") -> None:
+        if picture is not None:
+            if not hasattr(picture, "png"):
+                raise LabkitError(f"A panel's function must return a picture from labkit.plots, not {picture!r:.80}.")
+            self.image.value = picture.png()
+        self.image.layout.display = "none" if picture is None else "block"
+        self.message.value = as_html(str(text)) if text else ""
+        self.saved.update(self._png())
+
+    def present(self, result: Picture | tuple[Picture, str]) -> None:
+        self.show(*result) if isinstance(result, tuple) else self.show(result)
+
+    def complain(self, text: str) -> None:
+        self.message.value = as_error(text)
+
+    def button(self, label: str, action: Callable[[], None], style: str = "") -> ui.Button:
+        button = ui.Button(description=label, button_style=style, layout={"width": "auto", "flex": "0 0 auto"})
+
+        def act() -> None:
+            button.disabled = True
+            try:
+                with self.guarded(keep_picture=True):
+                    action()
+            finally:
+                button.disabled = False
+
+        button.on_click(Clicks(act))
+        self.buttons[label] = button
+        return button
+
+    @contextmanager
+    def guarded(self, keep_picture: bool = False) -> Iterator[None]:
+        """Jupyter hides a callback's exception in a log, so put it where the learner is looking."""
+        self.refusal = None
+        try:
+            yield
+        except (Stopped, KeyboardInterrupt) as stop:
+            self.refusal = str(Stopped())
+            self.message.value = as_html(self.refusal)
+            if not keep_picture and isinstance(stop, KeyboardInterrupt):  # a cell is drawing, and must stop too
+                raise
+        except Exception as error:
+            refused = isinstance(error, LabkitError)
+            self.complain(f"Refused: {error}" if refused else f"Failed: {error!r}")
+            if not keep_picture:
+                self.image.layout.display = "none"
+            if not refused:
+                self.failure = error
+                raise
+            self.refusal = str(error)
+
+    def _png(self) -> bytes:
+        return b"" if self.image.layout.display == "none" else bytes(self.image.value)
+
+    def _ipython_display_(self) -> None:
+        """The live widget, with its present picture for readers who have no kernel, as on GitHub."""
+        bundle = {"text/plain": f"<{type(self).__name__}: run this cell for its controls>"}
+        if png := self._png():
+            bundle["image/png"] = b64encode(png).decode()
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.box.model_id}
+        display(bundle | {WIDGET_VIEW: view}, raw=True)
+        self.saved.display(png)
+
+
+class Panel(View):
+    """`draw(**values)` returns a picture, or a picture and a caption. Each keyword makes a `control`."""
+
+    @typed
+    def __init__(self, draw: Callable[..., Picture | tuple[Picture, str]], **controls: Any) -> None:
+        super().__init__()
+        self.draw, self.drawing = draw, False
+        self.controls = {name: control(name, values) for name, values in controls.items()}
+        for widget in self.controls.values():
+            widget.observe(lambda _: self.refresh(), "value")
+        self.box.children = [flow(list(self.controls.values())), self.message, self.image]
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self.drawing:  # drawing may move a slider's end, which must not draw again
+            return
+        self.drawing = True
+        try:
+            with collector_paused(), self.guarded():
+                self.present(self.draw(**self.values))
+        finally:
+            self.drawing = False

@@ -1,0 +1,111 @@
+"""Where the playground's prompts come from, and the Python that would read them again."""
+
+import re
+from pathlib import Path
+from pprint import pformat
+from typing import Any, NamedTuple
+
+import ipywidgets as ui
+
+from labkit.data import builtin
+from labkit.data.files import read_prompts, read_upload
+from labkit.data.task import Task
+from labkit.errors import LabkitError
+from labkit.widgets.controls import control, flow
+
+BUILT_IN = {"stock questions": "stock_questions", "uneven requests": "uneven_requests", "code edits": "code_edits"}
+TYPED_TOKENS = 16
+TYPED, UPLOADED, NAMED = "typed", "an uploaded file", "a path or a Hub data set"
+
+
+class Picked(NamedTuple):
+    task: Task
+    code: str  # lines of Python that set `task` to the same
+    label: str  # short, for a table
+    description: str
+
+
+class PromptPicker:
+    def __init__(self) -> None:
+        self.source = control("prompts", [*BUILT_IN, TYPED, UPLOADED, NAMED])
+        self.rows, self.chat = control("at most", [8, 2, 32, 128, 1024]), control("as chats", False)
+        self.typed = ui.Textarea("The capital of France is\nOne, two,", placeholder="one prompt a line", rows=2)
+        self.typed.continuous_update, self.typed.layout.width = False, "560px"
+        self.upload = ui.FileUpload(multiple=False)
+        self.path = control("from", "")
+        self.path.placeholder = "prompts.csv, or hf:owner/name"
+        self.flags = control("reading", "")
+        self.flags.placeholder = "if asked: --prompt-column question"
+        self.controls = {"prompts": self.source, "rows": self.rows, "chat": self.chat}
+        self.extras, self.error = flow([]), ui.HTML()
+        self.source.observe(lambda _: self._show_extras(), "value")
+        self.box = ui.VBox([self.extras, self.error])
+
+    def read(self) -> Picked:
+        source, rows = self.source.value, self.rows.value
+        if source in BUILT_IN:
+            whole = task = getattr(builtin, BUILT_IN[source])(rows)
+            code = f"from labkit.data import builtin\n\ntask = builtin.{BUILT_IN[source]}({rows})"
+        else:
+            whole, reading = self._own()
+            task = whole.take(rows).as_chats() if self.chat.value else whole.take(rows)
+            code = f"\ntask = {reading}.take({rows}){'.as_chats()' * self.chat.value}" if reading else _written(task)
+        if len(task) == len(whole):
+            return Picked(task, code, f"{task.name} ({len(task):,})", task.describe())
+        part = f"the first {len(task):,} of {len(whole):,}"
+        return Picked(task, code, f"{task.name} ({part})", f'{whole.describe()}. Ran {part}: see "at most".')
+
+    def _own(self) -> tuple[Task, str | None]:
+        """All the learner's prompts, and the call that reads them again if they are in a file that stays."""
+        if self.source.value == TYPED:
+            prompts = [line for line in self.typed.value.splitlines() if line.strip()]
+            if not prompts:
+                raise LabkitError("There are no prompts. Type one on each line.")
+            return Task("Typed prompts", prompts, max_new_tokens=TYPED_TOKENS), None
+        options = self._reading_options()
+        if self.source.value == UPLOADED:
+            return read_upload(*self._uploaded(), **options), None
+        name = self.path.value.strip()
+        if not name:
+            raise LabkitError("Type a file's path, or hf:owner/name, first.")
+        task = read_prompts(name, **options)
+        place = name if name.startswith("hf:") else str(Path(name).expanduser().resolve())
+        return task, f"labkit.read_prompts({place!r}{''.join(f', {k}={v!r}' for k, v in options.items())})"
+
+    def _show_extras(self) -> None:
+        extras = {TYPED: [self.typed], UPLOADED: [self.upload, self.flags], NAMED: [self.path, self.flags]}
+        self.extras.children = [*extras[self.source.value], self.chat] if self.source.value in extras else []
+        self.error.value = ""
+
+    def _uploaded(self) -> tuple[str, bytes]:
+        files = self.upload.value
+        if not files:
+            raise LabkitError("No file is uploaded yet. Press Upload.")
+        if isinstance(files, dict):  # ipywidgets 7
+            return next((name, file["content"]) for name, file in files.items())
+        return files[-1]["name"], files[-1]["content"]
+
+    def _reading_options(self) -> dict[str, Any]:
+        """The reader's messages name flags, so this box takes flags."""
+        options: dict[str, Any] = {}
+        for flag in f" {self.flags.value}".split(" --")[1:]:
+            name, value = re.split(r"[ =]|$", flag.strip(), maxsplit=1)
+            name, value = name.replace("-", "_"), value.strip().strip("\"'")
+            options[name] = (
+                True
+                if name == "skip_empty"
+                else int(value)
+                if name in ("header_row", "max_megabytes") and value.isdecimal()
+                else value
+            )
+        if self.flags.value.strip() and not options:
+            raise LabkitError("The reading box takes flags, such as --prompt-column question.")
+        return options
+
+
+def _written(task: Task) -> str:
+    """An upload is never on disk, so the code holds the prompts themselves."""
+    lines = ["from labkit.data.task import Task", "", f"prompts = {pformat(task.prompts, width=110, sort_dicts=False)}"]
+    if task.answers:
+        lines.append(f"answers = {pformat(task.answers, width=110, compact=True)}")
+    return "\n".join([*lines, f"task = Task({task.name!r}, prompts{', answers' if task.answers else ''})"])

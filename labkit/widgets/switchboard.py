@@ -1,0 +1,132 @@
+"""Every switch of `generate` as a control, a group at a time. One that cannot be used is disabled, and says why."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as ui
+
+from labkit.errors import LabkitError
+from labkit.foundation.kernels.choice import can_run
+from labkit.foundation.models.model import Model
+from labkit.foundation.request.option_help import LINES
+from labkit.foundation.request.option_values import CHOICES
+from labkit.foundation.request.options import Options, parse
+from labkit.foundation.request.refusals import check_model
+from labkit.widgets.controls import RED, as_error, as_note, control, flow, tabs
+from labkit.widgets.switches import GROUPS, PRESETS
+
+YOUR_OWN = "your own"
+HINTS = LINES | {"stop": r"A string that ends a reply. \n is a line break; none for no stop."}
+
+
+class Switchboard:
+    """`changed` is called once for each move of a switch, and once for a preset."""
+
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self.changed, self.settling = changed, False
+        self.controls = {name: control(name, values) for group in GROUPS.values() for name, values in group.items()}
+        self.controls["stop"].placeholder, self.controls["stop"].layout.width = "the prompts' own", "auto"
+        self.defaults = {name: widget.value for name, widget in self.controls.items()}
+        self.hints = {name: ui.HTML(as_note(HINTS[name]), layout={"margin": "0 12px 0 0"}) for name in self.controls}
+        self.cells = {name: ui.VBox([widget, self.hints[name]]) for name, widget in self.controls.items()}
+        self.preset, self.preset_line = control("preset", [*PRESETS, YOUR_OWN]), ui.HTML()
+        self.group = tabs(GROUPS)
+        columns = "repeat(auto-fill, minmax(260px, 1fr))"
+        self.grid = ui.GridBox(layout={"grid_template_columns": columns, "grid_gap": "4px", "margin": "2px"})
+        self.box = ui.VBox([flow([self.preset, self.preset_line]), self.group, self.grid])
+        for widget in self.controls.values():
+            widget.observe(lambda _: self._moved(), "value")
+        self.preset.observe(lambda _: self._apply_preset(), "value")
+        self.group.observe(lambda _: self._show_group(), "value")
+        self._show_group()
+        self._name_preset()
+
+    def options(self) -> dict[str, Any]:
+        """Only what differs from the defaults."""
+        values = {name: each.value for name, each in self.controls.items() if each.value != self.defaults[name]}
+        if "stop" in values:
+            values["stop"] = [] if values["stop"] == "none" else values["stop"].replace(r"\n", "\n")
+        return values
+
+    def update(self, model: Model | None) -> str | None:
+        """Disable what cannot be used. Returns why the present combination cannot run, if it cannot."""
+        if model:
+            self._offer_kernels(model)
+        options = self.options()
+        idle, present = Options(**options).idle(), refusal(model, options)
+        for name, widget in self.controls.items():
+            reason = None
+            if name != "stop" and name not in options:  # one that is on can always be turned off
+                values = [True, False] if isinstance(widget, ui.Checkbox) else [value for _, value in widget.options]
+                reasons = (refusal(model, options | {name: v}) for v in values if v != widget.value)
+                first = None if present else next(reasons)
+                reason = first if first and all(reasons) else None
+            widget.disabled = name not in options and bool(reason or name in idle)
+            reason = f"{idle[name]}." if name in idle else reason
+            self.hints[name].value = as_note(HINTS[name]) + (f"<i>{as_note(reason)}</i>" if reason else "")
+            self.cells[name].layout.border = None
+        if present:
+            for name in options:
+                if refusal(model, {key: value for key, value in options.items() if key != name}) != present:
+                    self._mark(name)
+        return present
+
+    def blame(self, message: str) -> None:
+        """Mark the changed switches that a refusal names."""
+        for name in self.options():
+            if re.search(rf"\b{name}\b", message):
+                self._mark(name)
+
+    def _offer_kernels(self, model: Model) -> None:
+        """Which of them run depends on the device, the dtype and the system."""
+        menu, kernels = self.controls["kernel"], [name for name in CHOICES["kernel"] if can_run(model, name)]
+        if kernels != [value for _, value in menu.options]:
+            self.settling, chosen = True, menu.value
+            menu.options = [(name, name) for name in kernels]
+            menu.value = chosen if chosen in kernels else "auto"
+            self._name_preset()
+
+    def _mark(self, name: str) -> None:
+        self.hints[name].value = as_error("This cannot run: see below.")
+        self.cells[name].layout.border = f"1px solid {RED}"
+
+    def _moved(self) -> None:
+        if not self.settling:
+            self._name_preset()
+            self.changed()
+
+    def _name_preset(self) -> None:
+        options = self.options()
+        name = next((name for name, preset in PRESETS.items() if preset.options == options), YOUR_OWN)
+        self.settling, self.preset.value = True, name
+        self.settling = False
+        self.preset_line.value = as_note(PRESETS[name].line if name in PRESETS else in_words(options))
+
+    def _apply_preset(self) -> None:
+        if self.settling or self.preset.value == YOUR_OWN:
+            return
+        self.settling = True
+        for name, value in (self.defaults | PRESETS[self.preset.value].options).items():
+            self.controls[name].value = value
+        self.settling = False
+        self._moved()
+
+    def _show_group(self) -> None:
+        self.grid.children = [self.cells[name] for name in GROUPS[self.group.value]]
+
+
+def in_words(options: dict[str, Any]) -> str:
+    """`layout=gap, stop='.'`"""
+    spelling: dict[str, Callable[[Any], str]] = {"stop": repr, "memory_limit": lambda size: f"{size / 1e6:g}e6"}
+    return ", ".join(f"{name}={spelling.get(name, str)(value)}" for name, value in options.items())
+
+
+def refusal(model: Model | None, options: dict[str, Any]) -> str | None:
+    try:  # the draft model is loaded when the run starts; any draft has the same conflicts
+        parsed = parse(options | {"draft": "lookup" if options.get("draft") else None})
+        if model:
+            check_model(model, parsed)
+    except LabkitError as error:
+        return str(error)
+    return None

@@ -1,0 +1,159 @@
+"""Every control of every panel in every notebook. Small models keep that quick; nbval runs the real ones."""
+
+import json
+import re
+import sys
+import warnings
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import cache
+from traceback import walk_stack
+
+import matplotlib
+import pytest
+from transformers import AutoTokenizer
+
+import labkit
+from labkit import exercises, simulation, widgets
+from labkit.bench import machine
+from labkit.data import builtin
+from labkit.foundation.kernels import choice as kernels
+from labkit.foundation.models import hub, loading, names
+from labkit.foundation.models.placing import pick_dtype
+from labkit.teaching import course
+from labkit.teaching.notebooks import notebook_paths
+from labkit.widgets.panel import View
+from tests.support.driving import drive, press_run
+from tests.support.tiny import build
+from tests.support.tiny_images import seeing
+
+every_notebook = pytest.mark.parametrize("path", notebook_paths(), ids=lambda path: path.stem)
+
+
+def code_cells(path):
+    return [cell for cell in json.loads(path.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
+
+
+@cache
+def small_model(name=names.CPU_MODEL, **_):
+    if "whisper" in name:
+        return loading.load(name, device="cpu") if name == names.WHISPER_DRAFT else small_model(names.WHISPER_DRAFT)
+    if name == names.IMAGE_MODEL:
+        return seeing("idefics3")
+    tokenizer = AutoTokenizer.from_pretrained(names.CPU_MODEL)
+    hf = build("llama", len(name), vocab_size=len(tokenizer), max_position_embeddings=8192, eos_token_id=2)
+    hf.name_or_path = name
+    return labkit.Model(hf, tokenizer)
+
+
+def shown_code(sources):
+    """The functions whose source a lesson shows. Such a cell imports them itself."""
+    shown = []
+    for source in sources:
+        if "\nSource(" in source:
+            exec(source, {"Source": lambda *functions: shown.extend(functions)})
+    return {function.__code__ for function in shown}
+
+
+@contextmanager
+def running(waiting):
+    """Takes each function out of `waiting` when it runs. The probe's passes do not count."""
+
+    def note(frame, event, argument):
+        if frame.f_code in waiting and not any("probe" in each.f_code.co_filename for each, _ in walk_stack(frame)):
+            waiting.remove(frame.f_code)
+        if not waiting:
+            sys.setprofile(None)
+
+    sys.setprofile(note)
+    try:
+        yield waiting
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.fixture
+def panels(monkeypatch):
+    """The panels that a lesson makes. Its data and its simulations are cut short."""
+    matplotlib.use("agg")  # or pandas opens a window, on a desktop
+    panels, original = [], View.__init__
+    monkeypatch.setattr(View, "__init__", lambda self: (panels.append(self), original(self))[1])
+    monkeypatch.setattr("torch.compile", lambda forward: forward)
+    monkeypatch.setattr(kernels, "WORTH_TUNING", float("inf"))
+    for name in ("asdiv", "svamp"):
+        monkeypatch.setattr(f"labkit.data.word_problems.{name}", lambda: builtin.stock_questions(2))
+    monkeypatch.setattr("labkit.simulation.serving.STEPS", 1)
+    few = simulation.Load([(400 + 530 * row, 90) for row in range(14)] * 4, [0.0] * 56)  # but they fill an A100
+    monkeypatch.setattr(simulation, "chat_load", lambda count: few)
+    return panels
+
+
+def sources_of(path):
+    return ["".join(cell["source"]) for cell in code_cells(path)[1:]]  # the first only installs labkit
+
+
+def load_with(monkeypatch, load):
+    monkeypatch.setattr(labkit, "load", load, raising=False)
+    monkeypatch.setattr(course, "load", load)
+
+
+@pytest.mark.checkpoint
+@every_notebook
+def test_every_control_works_and_the_source_that_is_shown_has_run(path, panels, monkeypatch):
+    load_with(monkeypatch, small_model)
+    variables, idle, sources = {}, [], sources_of(path)
+    with running(shown_code(sources)) as never_ran:
+        for source in sources:
+            exec(source, variables)
+    assert not never_ran
+    assert panels and not any(panel.refusal for panel in panels)
+    for panel in panels.copy():
+        if not isinstance(panel, widgets.Playground):  # test_widgets.py drives its switches
+            assert all("<b>$x^$" in refusal for refusal in drive(panel, idle))  # the nonsense that `drive` types
+            assert panel.image.value
+    assert not idle
+
+
+@pytest.mark.checkpoint
+@pytest.mark.gpu("T4")
+@every_notebook
+def test_every_cell_runs_on_a_gpu(gpu, path, panels, monkeypatch, capsys):
+    """As in Colab. Each Run button is pressed once."""
+    loaded = []
+
+    def load(name=names.CPU_MODEL, dtype=None):
+        small = small_model(name)
+        hf = deepcopy(small.hf).to(gpu, pick_dtype(dtype, gpu))
+        loaded.append(labkit.Model(hf, small.processor or small.tokenizer))
+        return loaded[-1]
+
+    load_with(monkeypatch, load)
+    monkeypatch.setattr(hub, "download", lambda name: 0)
+    monkeypatch.setattr(machine, "measure_speeds", lambda *_: (8e12, 3e11))  # products that take a CPU minutes
+    variables = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for source in sources_of(path):
+            exec(source, variables)
+        for panel in panels:
+            assert not press_run(panel) and panel.image.value
+    assert panels and {model.device.type for model in loaded} == {gpu.type}
+    assert not capsys.readouterr().err
+
+
+@every_notebook
+def test_saved_notebooks_read_well_without_a_kernel(path):
+    outputs = [output for cell in code_cells(path) for output in cell["outputs"]]
+    assert all(cell["execution_count"] for cell in code_cells(path))
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output.get("name") == "stderr" or output["output_type"] == "error" for output in outputs)
+    assert "jupyter.widget" not in path.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((\w+\.ipynb)\)", path.read_text(encoding="utf-8")):
+        assert (path.parent / link).exists()
+
+
+def test_every_exercise_is_in_its_lesson():
+    for name, exercise in exercises.CATALOGUE.items():
+        (path,) = [path for path in notebook_paths() if int(path.name[:2]) == exercise.lesson]
+        sources = ["".join(cell["source"]) for cell in code_cells(path)]
+        assert any(f"def {name}(" in source and source.endswith(f"exercises.check({name})") for source in sources)

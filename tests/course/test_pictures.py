@@ -1,0 +1,150 @@
+"""What is drawn, held cell by cell to the tensors that the model received and the keys that it read."""
+
+import tracemalloc
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import labkit
+from labkit import LabkitError, plots, widgets
+from labkit.bench.machine import peak_tensor_bytes
+from labkit.data.task import Task
+from labkit.plots.passes import line_name, sheet_of
+from labkit.teaching.calculator import cache_calculator
+from labkit.textbook.passes import Pass
+from labkit.textbook.row import Feed
+from tests.support.strategies import rows, switches, tokens
+from tests.support.tiny import VOCAB, build, ids, tiny, with_prefix
+
+PLACES = 32
+
+
+def transparent(family):
+    """A model whose first layer shows what it reads.
+
+    All its scores are 0, so a query's output is the mean of the values that it may see. The value of a token is a
+    one-hot vector of its id beside one of its position, so that mean tells which tokens those were.
+    """
+    hf = build(family, num_attention_heads=1, num_key_value_heads=1, head_dim=VOCAB + PLACES, num_hidden_layers=1)
+    attention, calls = hf.model.layers[0].self_attn, []
+    attention.q_proj.weight.data.zero_()
+
+    def values(module, inputs, output):
+        seen = calls[-1].inputs
+        positions = seen.get("position_ids", torch.arange(output.shape[1])[None])
+        one_hot = torch.nn.functional.one_hot
+        return torch.cat([one_hot(seen["input_ids"], VOCAB), one_hot(positions, PLACES)], -1).float()
+
+    hf.register_forward_pre_hook(lambda _, a, given: calls.append(SimpleNamespace(inputs=given)), with_kwargs=True)
+    attention.v_proj.register_forward_hook(values)
+    attention.o_proj.register_forward_pre_hook(lambda _, given: setattr(calls[-1], "read", given[0]))
+    return labkit.Model(hf), calls
+
+
+MODELS = {family: transparent(family) for family in ("llama", "mistral")}
+
+
+def check_row(step, index, call):
+    sheet = sheet_of(step, step.feeds[index].row, {}, None)
+    if step.packed:
+        name, line = line_name(step, index).partition(" (")[0], 0
+        columns = [n for n, cell in enumerate(sheet.lines["packed"]) if cell.mask in ("all", name)]
+        first = sum(feed.count for feed in step.feeds[:index])
+        cells, fed_places = sheet.lines["packed"], range(first, first + step.feeds[index].count)
+    else:
+        cells, line = sheet.lines[line_name(step, index)], index
+        columns, fed_places = range(len(cells)), range(step.width)
+        mask = call.inputs["attention_mask"][index]
+        if mask.ndim == 1:
+            assert [int(cell.mask) for cell in cells] == mask.tolist()
+        assert all((cell.role == "pad") == (cell.mask == "0") for cell in cells)
+    fed = [column for column in columns if cells[column].fed]
+    keys = [column for column in columns if cells[column].role != "pad"]
+    for column, place in zip(fed, fed_places, strict=True):
+        drawn = cells[column].fed
+        assert drawn.token == call.inputs["input_ids"][line, place]
+        assert drawn.position == call.inputs["position_ids"][line, place]
+        assert (column in sheet.queries) == (drawn.role != "pad")
+        if drawn.role != "pad":
+            seen = [key for key, visible in enumerate(sheet.mask(column)[0]) if visible]
+            expected = torch.zeros(VOCAB + PLACES)
+            for key in seen:
+                expected[[cells[key].token, VOCAB + keys.index(key)]] += 1 / len(seen)
+            torch.testing.assert_close(call.read[line, place], expected, rtol=0, atol=1e-4)
+
+
+@settings(max_examples=120)
+@given(st.sampled_from(list(MODELS)), tokens, rows, switches(), st.sampled_from([None, (3, 0), (4, 2)]))
+def test_every_cell_is_what_the_model_got_and_read(family, prefix, rows, options, forced):
+    (model, calls), prompts = MODELS[family], [[*prefix, *middle, last] for middle, last, _ in rows]
+    options |= {"draft": "lookup" if options["draft"] else None, "max_new_tokens": [min(n, 5) for _, _, n in rows]}
+    if forced and not model.window and options["cache"] in (None, "sliding"):
+        options |= {"window": forced[0], "sink_tokens": forced[1]}
+    if (model.window or "window" in options) and options["layout"] == "gap":
+        options["layout"] = "padded"
+    calls.clear()
+    trace = labkit.generate(model, prompts, **options).trace
+    for step, call in zip(reversed(trace), reversed(calls), strict=False):  # the probe's calls come first
+        for index, feed in enumerate(step.feeds):
+            # A finished row's result is thrown away, and a sliding cache has dropped a key of its repeated pass.
+            if step.rows.count(feed.row) == 1 and not (feed.wasted and step.window):
+                check_row(step, index, call)
+
+
+def texts_by_line(picture):
+    lines = {}
+    for text in picture.axes[0].texts:
+        lines.setdefault(round(text.get_position()[1], 2), []).append(text.get_text())
+    return list(lines.values())
+
+
+def test_a_prefix_under_fed_pads_is_drawn_in_full():
+    run = labkit.generate(tiny(), [[5, 6, 7, 8], [5, 6, 7, 9, 10, 11]], layout="padded", share_prefix=True)
+    lines = texts_by_line(plots.draw_pass(run, 1))
+    assert ["pad", "pad"] in lines and ["P 8"] in lines  # fed
+    keys = lines.index(["pad", "pad", "5", "6", "7", "8"])
+    assert lines[keys + 1] == ["0", "0", "1", "1", "1", "1"]
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_rows_are_drawn_and_listed_in_the_order_of_their_prompts(layout):
+    run = labkit.generate(tiny(), [ids(2), ids(1, 1), ids(3, 2)], max_new_tokens=2, layout=layout)
+    names = [text.get_text() for text in plots.draw_pass(run).axes[0].texts if text.get_text().startswith("row ")]
+    assert run.trace[0].rows == [2, 0, 1] and list(dict.fromkeys(names)) == ["row 0", "row 1", "row 2"]
+    assert "row 0 '', row 1 '', row 2 ''" in widgets.PassExplorer(run).message.value.replace("&#x27;", "'")
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_a_long_pass_costs_only_what_is_drawn(layout):
+    run = labkit.generate(tiny(), [ids(3)], max_new_tokens=1, layout=layout)
+    run.trace[0] = Pass([Feed(0, ids(20_000), 20_000, 0, 20_000, 1)], layout, columns=20_000)
+    tracemalloc.start()
+    tensors = peak_tensor_bytes(lambda: plots.draw_pass(run))
+    objects = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert tensors < 2e6 and objects < 40e6
+
+
+def test_a_switch_that_does_nothing_is_disabled():
+    task = Task("t", with_prefix(3, 1, 2))
+    panel = widgets.Experiment(tiny(), task, cache=["quantized", "static"], cache_bits=[4, 8])
+    assert not panel.controls["cache_bits"].disabled
+    panel.controls["cache"].value = "static"
+    panel.buttons["Run"].click()
+    assert panel.controls["cache_bits"].disabled and list(panel.runs) == ["1. static"]
+
+
+def test_the_calculator_knows_encoders_latents_and_contexts(tmp_path):
+    def calculate(kind, tokens=1000):
+        transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path / kind)
+        return cache_calculator(str(tmp_path / kind), tokens, 1)[1]
+
+    assert calculate("deepseek_v3").startswith(f"{61 * (512 + 64):,} numbers a token")
+    with pytest.raises(LabkitError, match="no KV cache"):
+        calculate("bert", 100)
+    with pytest.raises(LabkitError, match="past the context.*1,024"):
+        calculate("gpt2", 8192)

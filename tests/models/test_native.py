@@ -1,0 +1,98 @@
+"""Our own CPU kernel, against torch's arithmetic."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import labkit
+from labkit.foundation.kernels import choice
+from labkit.foundation.kernels.native import Matrix, library
+from labkit.foundation.kernels.native_llama import NativeLlama
+from tests.support.tiny import assert_exact, build, ids, with_prefix
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 40), st.lists(st.integers(1, 150), min_size=1, max_size=3), st.integers(0, 70), st.booleans(),
+       st.sampled_from([8, 16, 32]))  # fmt: skip
+def test_the_product_of_any_sizes(half_inputs, outputs, tokens, bias, bits):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(2 * half_inputs, size, bias).requires_grad_(False) for size in outputs]
+    layers = [layer.bfloat16().float() if bits == 16 else layer for layer in layers]
+    x, matrix = torch.randn(tokens, 2 * half_inputs), Matrix(*layers, rounded=bits == 8)
+    assert matrix.bits == bits
+    expected = torch.cat([layer(x) for layer in layers], -1)
+    torch.testing.assert_close(matrix(x), expected, rtol=0, atol=0.03 if bits == 8 else 1e-5)
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_every_shape_of_tile(rounded):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(6, 470).requires_grad_(False)  # enough panels for every thread's streams, and a rest
+    matrix = Matrix(layer, rounded=rounded)
+    for x in (torch.randn(tokens, 6) for tokens in range(1, 14)):
+        torch.testing.assert_close(matrix(x), layer(x), rtol=0, atol=0.03 if rounded else 1e-5)
+
+
+def test_a_prefill_of_many_short_rows_is_one_call_and_of_a_long_row_is_not(monkeypatch):
+    calls, run_layers = [], NativeLlama.run_layers
+    monkeypatch.setattr(NativeLlama, "run_layers", lambda *given: (calls.append(given[1].shape[1]), run_layers(*given)))
+    model = labkit.Model(build("llama"))
+    assert_exact(model, [ids(50, seed) for seed in range(3)], 1, kernel="native")
+    assert_exact(model, [ids(140)], 1, kernel="native")
+    assert 150 in calls and 140 not in calls
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+@pytest.mark.parametrize(
+    "options", [{}, {"cache": "paged", "block_size": 4, "chunk_size": 3, "max_rows": 2}, {"draft": "lookup"}]
+)
+def test_a_whole_pass_in_one_call_is_exact(family, options, monkeypatch):
+    calls, run_layers = [], NativeLlama.run_layers
+    monkeypatch.setattr(NativeLlama, "run_layers", lambda *given: (calls.append(1), run_layers(*given))[1])
+    model = labkit.Model(build(family).bfloat16().float())
+    plain = assert_exact(model, with_prefix(9, 2, 7, 4), 12, kernel="torch", **options)
+    assert not calls
+    run = assert_exact(model, with_prefix(9, 2, 7, 4), 12, kernel="native", **options)
+    assert len(calls) >= len(run.trace) and run.compare(plain).drift < 5e-5
+
+
+def test_the_usual_size_of_head_has_code_of_its_own():
+    model = labkit.Model(build("mistral", hidden_size=128, head_dim=64, sliding_window=19))
+    runs = [assert_exact(model, [ids(30)], 12, kernel=kernel, chunk_size=7) for kernel in ("native", "torch")]
+    assert runs[0].compare(runs[1]).drift < 1e-4
+
+
+def test_only_a_draft_is_rounded(monkeypatch):
+    bits, original = {}, Matrix.__init__
+
+    def noting(self, *layers, **settings):
+        original(self, *layers, **settings)
+        bits[layers[0]] = self.bits
+
+    monkeypatch.setattr(Matrix, "__init__", noting)
+    monkeypatch.setattr(choice, "_fastest", lambda model: ("native",) * len(choice.TOKEN_COUNTS))
+    target, draft = labkit.Model(build("llama")), labkit.Model(build("llama"))
+    run = assert_exact(target, [ids(5)], 20, draft=draft, draft_tokens=3)
+    assert (bits[target.hf.lm_head], bits[draft.hf.lm_head]) == (32, 8) and not run.lossy
+    assert run.trace.accepted_tokens > run.trace.drafted_tokens / 2
+
+
+def test_the_kernels_are_timed_once_for_a_machine(monkeypatch, tmp_path):
+    library()  # built in the usual place
+    timings, measure = [], choice._measure
+    monkeypatch.setenv("LABKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(choice, "WORTH_TUNING", 0)
+    monkeypatch.setattr(choice, "_measure", lambda *given: (timings.append(1), measure(*given))[1])
+    first, second = (choice.choose_kernels(labkit.Model(build("llama", seed)), "auto") for seed in (0, 1))
+    (path,) = tmp_path.glob("kernels-*.json")
+    assert first == second == tuple(json.loads(path.read_text(encoding="utf-8"))) and len(timings) == 1
+    path.write_text('["half a fi', encoding="utf-8")
+    choice.choose_kernels(labkit.Model(build("llama")), "auto")
+    assert len(timings) == 2

@@ -1,0 +1,73 @@
+"""The shape that docs/architecture.md promises."""
+
+import ast
+import sys
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import labkit
+from labkit.textbook.loop import Engine
+from tests.conftest import ROOT
+from tests.support.modules import MODULES, imports
+from tests.support.tiny import tiny, with_prefix
+
+LAYERS = [
+    ["errors"],
+    ["textbook"],
+    ["foundation"],
+    ["data", "exercises", "bench"],
+    ["plots"],
+    ["teaching", "simulation"],
+    ["widgets"],
+    ["debugging"],
+    ["own_engine"],
+    ["cli"],
+]
+LEVELS = {package: level for level, packages in enumerate(LAYERS) for package in packages}
+
+
+def test_no_import_goes_round_in_a_circle():
+    graph = {module: imports(module) for module in MODULES}
+    assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_a_package_imports_only_those_beneath_it_and_the_textbook_imports_none():
+    for module in MODULES.keys() - {"labkit", "labkit.__main__"}:
+        package = module.split(".")[1]
+        used = {name.split(".")[1] for name in imports(module)} - {package}
+        assert all(LEVELS[other] < LEVELS[package] for other in used), module
+        assert not (package == "textbook" and used), module
+
+
+def test_no_test_file_imports_another():
+    for path in ROOT.glob("tests/**/*.py"):
+        sources = [node.module for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
+        assert not any(".test_" in source for source in sources), path
+
+
+def test_no_text_file_is_read_or_written_in_the_systems_encoding():
+    """ruff sees this only where it can tell that the object is a Path."""
+    unnamed = []
+    for path in [*MODULES.values(), *ROOT.glob("tests/**/*.py"), *ROOT.glob(".ci/*.py"), ROOT / "start.py"]:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            is_text = isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("read_text", "write_text")
+            if is_text and not any(keyword.arg == "encoding" for keyword in node.keywords):
+                unnamed.append(f"{path.name}:{node.lineno}")
+    assert not unnamed
+
+
+def test_a_decode_step_runs_through_the_six_files_that_the_textbook_names(monkeypatch):
+    step, files = Engine.step, set()
+
+    def traced(self):
+        decoding = self.scheduler.running and all(row.decoding for row in self.scheduler.running)
+        if decoding and len(self.target.trace) < 4:
+            sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+        step(self)
+        sys.setprofile(None)
+
+    monkeypatch.setattr(Engine, "step", traced)
+    labkit.generate(tiny(), with_prefix(8, 2, 5), max_new_tokens=6)
+    textbook = ROOT / "labkit" / "textbook"
+    names = {path.relative_to(textbook).as_posix() for path in files if textbook in path.parents}
+    assert len(names) == 6 and all(f"    {name} " in labkit.textbook.__doc__ for name in names)

@@ -1,0 +1,104 @@
+"""`labkit lab` after an upgrade: untouched lessons are refreshed, and nothing that a learner made is lost."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from labkit.cli.main import main
+from labkit.teaching import notebooks
+from tests.conftest import ROOT
+
+NAMES = ("01_a.ipynb", "02_b.ipynb", "03_c.ipynb")
+
+
+def notebook(*sources, outputs=()):
+    cells = [{"cell_type": "code", "source": [source], "outputs": list(outputs)} for source in sources]
+    return json.dumps({"cells": cells}, indent=1)
+
+
+def only_run(text):
+    """As JupyterLab saves it after Shift-Enter through every cell."""
+    saved = json.loads(text)
+    saved["cells"] = [cell | {"outputs": ["mine"]} for cell in saved["cells"]] + [{"cell_type": "code", "source": []}]
+    return json.dumps(saved)
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch, capsys):
+    """Runs `labkit lab` for a release whose lessons all say `source`, and returns what it printed."""
+    monkeypatch.setattr(notebooks, "notebook_paths", lambda: [tmp_path / name for name in NAMES])
+
+    def run(source):
+        for name in NAMES:
+            (tmp_path / name).write_text(notebook(source), encoding="utf-8")
+        assert main(["lab", str(run.folder), "--copy-only"]) == 0
+        return capsys.readouterr().out
+
+    run.folder = tmp_path / "lessons"
+    return run
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in folder.rglob("*.ipynb")}
+
+
+def test_untouched_run_and_edited_lessons_each_get_their_due(lab):
+    lab("old")
+    untouched, run, edited = NAMES
+    (lab.folder / run).write_text(only_run(notebook("old")), encoding="utf-8")
+    (lab.folder / edited).write_text(notebook("old", "my answer"), encoding="utf-8")
+    before = contents(lab.folder)
+    assert "up to date" in lab("old") and contents(lab.folder) == before
+    said = lab("new")
+    after = dict.fromkeys((untouched, run, "03_c_newer.ipynb"), notebook("new"))
+    after |= {f"earlier/{run}": before[run], edited: before[edited]}
+    assert contents(lab.folder) == after
+    assert "1 lesson that you had not edited" in said and f"earlier/{run}" in said and "03_c_newer.ipynb" in said
+    assert "03_c_newer.ipynb" in lab("new") and contents(lab.folder) == after
+
+
+def test_work_in_a_newer_version_and_in_a_backup_survives_the_next_upgrade(lab):
+    lab("first")
+    (lab.folder / NAMES[0]).write_text("not even JSON", encoding="utf-8")
+    (lab.folder / NAMES[1]).write_text(only_run(notebook("first")), encoding="utf-8")
+    lab("second")
+    (lab.folder / "01_a_newer.ipynb").write_text(notebook("second", "more work"), encoding="utf-8")
+    (lab.folder / NAMES[1]).write_text(only_run(notebook("second")), encoding="utf-8")
+    mine = set(contents(lab.folder).values()) - {notebook("second")}
+    assert "01_a_newer_2.ipynb" in lab("third")
+    assert len(mine) == 4 and mine <= set(contents(lab.folder).values())
+
+
+def test_a_newer_version_that_was_deleted_stays_away_and_a_deleted_lesson_comes_back(lab):
+    lab("old")
+    (lab.folder / NAMES[0]).write_text("mine", encoding="utf-8")
+    lab("new")
+    (lab.folder / "01_a_newer.ipynb").unlink()
+    (lab.folder / NAMES[1]).unlink()
+    assert lab("new").startswith("Copied 1 lesson to")
+    assert contents(lab.folder) == dict.fromkeys(NAMES, notebook("new")) | {NAMES[0]: "mine"}
+
+
+@pytest.mark.parametrize("record", ["", "[]", '{"01_a.ipynb": 3}'])
+def test_with_a_damaged_record_nothing_is_overwritten(lab, record):
+    lab("old")
+    (lab.folder / notebooks.RECORD).write_text(record, encoding="utf-8")
+    lab("new")
+    assert [(lab.folder / name).read_text(encoding="utf-8") for name in NAMES] == [notebook("old")] * 3
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+def test_the_first_releases_lessons_are_known_without_a_record(tmp_path):
+    for number, name in enumerate(json.loads(notebooks.UNRECORDED.read_text(encoding="utf-8"))):
+        old = subprocess.run(["git", "show", f"246fd28:notebooks/{name}"], cwd=ROOT, capture_output=True).stdout
+        if not old:
+            pytest.skip("needs the repository's history")
+        (tmp_path / name).write_bytes(old.replace(b"\n", b"\r\n") if number % 2 else old)
+    run = tmp_path / "01_decoding_loop.ipynb"
+    run.write_text(only_run(run.read_bytes()), encoding="utf-8")
+    main(["lab", str(tmp_path), "--copy-only"])
+    shipped = {path.name: path.read_bytes() for path in notebooks.notebook_paths()}
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("*.ipynb")} == shipped
+    assert [path.name for path in (tmp_path / "earlier").iterdir()] == [run.name]
