@@ -12,9 +12,7 @@ if TYPE_CHECKING:
     from labkit.foundation.models.loading import load
     from labkit.foundation.models.model import Model
     from labkit.foundation.request.generate import generate
-    from labkit.foundation.request.prefix import Prefix
-    from labkit.foundation.request.prefix_cache import PrefixCache
-    from labkit.foundation.request.stored_prefix import prefill
+    from labkit.foundation.request.prefix import Prefix, PrefixCache, prefill
     from labkit.foundation.results.run import Run
     from labkit.simulation.simulate import simulate
 
@@ -37,13 +35,13 @@ __all__ = [
 _HOMES = {
     "Model": "foundation.models.model",
     "Prefix": "foundation.request.prefix",
-    "PrefixCache": "foundation.request.prefix_cache",
+    "PrefixCache": "foundation.request.prefix",
     "simulate": "simulation.simulate",
     "Run": "foundation.results.run",
     "check_batch": "debugging.batch_check",
     "generate": "foundation.request.generate",
     "load": "foundation.models.loading",
-    "prefill": "foundation.request.stored_prefix",
+    "prefill": "foundation.request.prefix",
     "read_prompts": "data.files",
     "watch": "debugging.watcher",
 }

@@ -21,11 +21,10 @@ from labkit.data.task import Task
 from labkit.errors import LabkitError
 from labkit.foundation.files import write_atomically
 from labkit.foundation.models.hub import check_reachable
-from labkit.foundation.request.option_values import CHOICES, RANGES, SMALLEST, SWITCHES
-from labkit.foundation.request.options import parse
+from labkit.foundation.option_values import SWITCH
+from labkit.foundation.options import OPTIONS, parse
 
-NUMBERS = {**dict.fromkeys([*SMALLEST, "cache_bits"], int), **dict.fromkeys(RANGES.keys() - {"arrivals"}, float)}
-ENGINE_FLAGS = [*CHOICES, *sorted(NUMBERS), *SWITCHES, "language", "stop"]
+ENGINE_FLAGS = {name: option for name, option in OPTIONS.items() if option.values.type}
 READER_FLAGS = [field.name for field in fields(ReadOptions)]
 
 
@@ -46,14 +45,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         else:
             reader.add_argument(_flag(name), type=int if name in ("header_row", "max_megabytes") else str)
     engine = parser.add_argument_group("the options of labkit.generate (docs/reference.md)")
-    for name in ENGINE_FLAGS:
-        if name in SWITCHES:
-            engine.add_argument(_flag(name), action=argparse.BooleanOptionalAction)
-        elif name in ("stop", "eos_token_id"):
-            hint = "may be repeated" + r"; \n and \t are understood" * (name == "stop")
-            engine.add_argument(_flag(name), action="append", type=NUMBERS.get(name, _unescape), help=hint)
-        else:
-            engine.add_argument(_flag(name), type=NUMBERS.get(name, str), choices=CHOICES.get(name))
+    for name, option in ENGINE_FLAGS.items():
+        how: dict[str, Any] = {
+            "type": option.values.type,
+            "choices": option.values.choices or None,
+            "help": option.line,
+        }
+        if option.values is SWITCH:
+            how = {"action": argparse.BooleanOptionalAction, "help": option.line}
+        elif name == "stop":
+            how = {"action": "append", "type": _unescape, "help": r"May be repeated; \n and \t are understood."}
+        elif name == "eos_token_id":
+            how |= {"action": "append", "help": "May be repeated."}
+        engine.add_argument(_flag(name), **how)
 
 
 def main(arguments: argparse.Namespace) -> int:

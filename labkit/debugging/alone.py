@@ -15,7 +15,7 @@ from labkit.debugging.follower import Follower
 from labkit.debugging.record import Line, SeenPass, Text
 from labkit.debugging.subject import STOCK_ATTENTION, Subject
 from labkit.errors import describe
-from labkit.foundation.models.borrowing import Loan
+from labkit.foundation.models.patch import Patch
 from labkit.foundation.results.compare import ROUNDING
 from labkit.textbook.device import is_out_of_memory
 
@@ -41,7 +41,7 @@ def compare_with_alone(follower: Follower) -> None:
                 if text.length in line.predictions.lengths:
                     texts[id(text)] = text
                     waiting[id(text)].append((line, line.predictions.lengths.index(text.length)))
-        budget = max(LEAST_BUDGET, BUDGET * sum(step.tokens_computed for step in follower.passes))
+        budget = max(LEAST_BUDGET, BUDGET * sum(pass_.tokens_computed for pass_ in follower.passes))
         reason = "the branches are too many to run each of them alone"
         ends = {id(line.text) for line in follower.latest}
         for text in sorted(texts.values(), key=lambda text: (id(text) not in ends, -text.length)):
@@ -61,15 +61,15 @@ def compare_with_alone(follower: Follower) -> None:
 
 def _comparable(follower: Follower, headless: bool) -> list[Line]:
     subject, lines = follower.subject, []
-    for step in follower.passes:
-        for line in step.lines if step.headless == headless else ():
+    for pass_ in follower.passes:
+        for line in pass_.lines if pass_.headless == headless else ():
             if line.opaque:
                 follower.doubts[line.opaque].add(line.number)
             elif line.edition != follower.edition:
                 follower.doubts["the model's weights, adapters or hooks changed before the block ended"].add(
                     line.number
                 )
-            elif max(line.end, step.columns * (not step.packed)) > subject.limit:
+            elif max(line.end, pass_.columns * (not pass_.packed)) > subject.limit:
                 follower.doubts[f"a row is longer than the {subject.limit} tokens that the model is exact for"].add(
                     line.number
                 )
@@ -101,10 +101,10 @@ def _excuse_outliers(follower: Follower, lines: list[Line]) -> None:
         rows[line.row].append(line)
     for row in rows.values():
         for index, line in enumerate(row):
-            step = follower.passes[line.number]
-            if not line.difference or step.rounding < SIXTEEN_BITS or any(each.certain for each in line.findings):
+            pass_ = follower.passes[line.number]
+            if not line.difference or pass_.rounding < SIXTEEN_BITS or any(each.certain for each in line.findings):
                 continue
-            drifts, allowed = [later.drift or 0.0 for later in row[index : index + LASTING]], tolerance(step)
+            drifts, allowed = [later.drift or 0.0 for later in row[index : index + LASTING]], tolerance(pass_)
             is_far = drifts[0] > FAR * allowed
             lasts = median(drifts) > allowed / 2 if len(drifts) > 2 else is_far
             if lasts:
@@ -114,9 +114,9 @@ def _excuse_outliers(follower: Follower, lines: list[Line]) -> None:
                 follower.doubts[OUTLIER].add(line.number)
 
 
-def tolerance(step: SeenPass) -> float:
+def tolerance(pass_: SeenPass) -> float:
     """What rounding explains. In 16 bits a large logit is itself coarse."""
-    return max(ROUNDING * max(1.0, step.scale / 10), step.rounding * max(64.0, 4 * step.scale))
+    return max(ROUNDING * max(1.0, pass_.scale / 10), pass_.rounding * max(64.0, 4 * pass_.scale))
 
 
 def _alone(subject: Subject, ids: list[int], wanted: list[int], headless: bool) -> Iterator[tuple[int, np.ndarray]]:
@@ -131,7 +131,7 @@ def _alone(subject: Subject, ids: list[int], wanted: list[int], headless: bool) 
         cells = [index - start for index in wanted if start <= index < start + CHUNK]
         inputs = {"input_ids": piece, "attention_mask": piece.new_ones(1, start + piece.shape[1]), "return_dict": True}
         inputs |= {"cache" if "cache" in model.arguments else "past_key_values": cache, "use_cache": cache is not None}
-        with torch.no_grad(), Loan(model)(attention=attention):
+        with torch.no_grad(), Patch(model).applied(attention=attention):
             if headless:
                 logits = subject.head(subject.decoder(**inputs)[0][0, cells])
             elif "logits_to_keep" in model.arguments:

@@ -9,8 +9,8 @@ from labkit.debugging.batch_inputs import copy_of
 from labkit.debugging.batch_report import Report
 from labkit.errors import LabkitError
 from labkit.foundation.models import traits
-from labkit.foundation.models.borrowing import Loan
 from labkit.foundation.models.model import Model
+from labkit.foundation.models.patch import Patch
 from labkit.foundation.results.compare import ROUNDING
 
 
@@ -29,7 +29,7 @@ def compare_with_alone(report: Report, model: Model, pass_positions: bool, cache
     elif report.positions[report.own].min() < 0 or report.positions.max() >= limit:
         report.alone = [f"A position is outside the model's range (0 to {limit - 1}), so nothing was compared."]
     else:
-        with Loan(model)():
+        with Patch(model).applied():
             _compare(report, model, pass_positions, cache)
 
 

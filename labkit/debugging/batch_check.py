@@ -10,8 +10,8 @@ from labkit.debugging.batch_alone import compare_with_alone
 from labkit.debugging.batch_inputs import cache_rows, read_extras, read_full_mask
 from labkit.debugging.batch_report import Report
 from labkit.errors import LabkitError
-from labkit.foundation.inputs.kinds import kind_of
 from labkit.foundation.models.model import Model
+from labkit.foundation.request.backend import adapter_for
 
 
 def check_batch(
@@ -36,7 +36,7 @@ def check_batch(
         tensors = dict(attention_mask=attention_mask, position_ids=position_ids, cached_length=cached_length)
         return check_batch(**own | tensors | dict(input_ids) | inputs)
     model = Model(model) if isinstance(model, torch.nn.Module) else model
-    if model is not None and (not isinstance(model, Model) or kind_of(model).cross_attends):
+    if model is not None and (not isinstance(model, Model) or adapter_for(model).cross_attends):
         raise LabkitError("model must be a decoder-only labkit.Model or transformers model.")
     if not isinstance(cached_length, int) or cached_length < 0:
         raise LabkitError(f"cached_length must be a whole number, 0 or more, not {cached_length!r}.")

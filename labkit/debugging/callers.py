@@ -30,9 +30,9 @@ def find_caller(hf: Any) -> Caller:
             caller.is_probe = True
         elif home == "labkit.debugging.alone":
             caller.is_watch = True
-        elif home == "labkit.foundation.models.call":
+        elif home == "labkit.foundation.models.runner":
             caller.is_engine = True
         elif home == "labkit.foundation.request.generate" and (job := frame.f_locals.get("job")):
-            loses = job.plan.route.cache == "quantized" or job.plan.route.window
+            loses = job.plan.backend.cache == "quantized" or job.plan.backend.window
             caller.lossy = "; ".join(job.lossy) if loses else ""
     return caller

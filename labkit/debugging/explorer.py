@@ -26,20 +26,20 @@ class WatchExplorer(PassExplorer):
 
     def __init__(self, follower: Follower, start: int) -> None:
         self.follower = follower
-        watched: Any = Watched(follower.passes, [""] * max(len(step.lines) for step in follower.passes))
+        watched: Any = Watched(follower.passes, [""] * max(len(pass_.lines) for pass_ in follower.passes))
         super().__init__(lambda: watched, start)
 
     def picture(self, subject: Any, number: int, row: int | None) -> tuple[Picture, str]:
-        step = self.follower.passes[number]
+        pass_ = self.follower.passes[number]
         rows: dict[str, list[int]] = {}
-        for line in step.lines:
+        for line in pass_.lines:
             for finding in line.findings:
                 rows.setdefault(finding.name, []).append(line.place)
-        first = {finding.name: finding for line in step.lines[::-1] for finding in line.findings}
+        first = {finding.name: finding for line in pass_.lines[::-1] for finding in line.findings}
         caption = [f"Wrong in {numbered('row', places)}: {wording(first[name])}." for name, places in rows.items()]
         caption += [f"Not checked: {reason}." for reason, passes in self.follower.doubts.items() if number in passes]
-        if differing := [line.place for line in step.lines if line.difference]:
+        if differing := [line.place for line in pass_.lines if line.difference]:
             caption.append(f"The logits of {numbered('row', differing)} differ from those of the row alone.")
-        elif any(line.drift is not None for line in step.lines):
+        elif any(line.drift is not None for line in pass_.lines):
             caption.append("The logits of this pass are those of each row alone.")
-        return draw_seen(self.follower.subject, step, number, row), "\n".join(caption)
+        return draw_seen(self.follower.subject, pass_, number, row), "\n".join(caption)

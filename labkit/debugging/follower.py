@@ -43,7 +43,7 @@ class Follower:
         edition = self.subject.edition() if begins else None
         lines = [make_line(case, number, edition) for case in cases]
         self._number_the_rows(lines)
-        step = SeenPass(
+        pass_ = SeenPass(
             feeds=list(lines),
             lines=lines,
             layout="packed" if len(call.ids) == 1 and any(line.cut_out for line in lines) else "padded",
@@ -60,12 +60,12 @@ class Follower:
             takes_positions=all(case.strand.positions is not None for case in cases),
         )
         for case, line in zip(cases, lines, strict=True):
-            step.scale = max(step.scale, keep_predictions(case, line))
+            pass_.scale = max(pass_.scale, keep_predictions(case, line))
             if case.adopted:
                 self.lineage.adopt(case.strand, line)
             self.lineage.remember(case.strand, line)
-        self.passes.append(step)
-        return step
+        self.passes.append(pass_)
+        return pass_
 
     def _examine(self, cases: list[Case]) -> None:
         if self.passes:

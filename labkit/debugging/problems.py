@@ -175,8 +175,8 @@ def gather(follower: Follower) -> list[Problem]:
     """One problem for each kind of mistake. What follows from a row's first mistake is not named again."""
     found: dict[str, list[tuple[Line, Finding]]] = defaultdict(list)
     causes: dict[int, set[str]] = {}  # by line: the mistakes that explain whatever is wrong with its row since
-    for step in follower.passes:
-        for line in step.lines:
+    for pass_ in follower.passes:
+        for line in pass_.lines:
             inherited = causes.get(id(line.source), set())
             standing = [f for f in line.findings if f.certain or line.difference]
             # Rotary positions only use distances, so a shift of them all explains nothing.

@@ -32,7 +32,7 @@ class Verdict:
         look_back(follower)
         problems = gather(follower)
         unchecked = [f"{numbered('pass', passes, 'es')}: {reason}" for reason, passes in follower.doubts.items()]
-        compared = any(line.drift is not None for step in follower.passes for line in step.lines)
+        compared = any(line.drift is not None for pass_ in follower.passes for line in pass_.lines)
         return Verdict(problems, unchecked if follower.passes else [NO_PASS], measure(follower), compared)
 
 
@@ -96,7 +96,7 @@ class Seen:
         """The pass explorer, opened on the first wrong pass."""
         from labkit.debugging.explorer import WatchExplorer
 
-        if not any(step.lines for step in self._follower.passes):
+        if not any(pass_.lines for pass_ in self._follower.passes):
             raise LabkitError("No pass could be read, so there is none to show.")
         return WatchExplorer(self._follower, self.first_wrong_pass or 0)
 
@@ -144,7 +144,7 @@ class Seen:
             print(self)
             return
         display({"text/plain": repr(self), "text/html": self._html()}, raw=True)
-        if any(step.lines for step in self._follower.passes):
+        if any(pass_.lines for pass_ in self._follower.passes):
             display(self.explorer())
 
 

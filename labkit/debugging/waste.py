@@ -38,9 +38,9 @@ class Waste:
 
 def measure(follower: Follower) -> Waste:
     pads = finished = prefix = uncached = 0
-    for step in follower.passes:
-        pads += step.pad_tokens
-        for line in step.lines:
+    for pass_ in follower.passes:
+        pads += pass_.pad_tokens
+        for line in pass_.lines:
             if line.wasted:
                 finished += line.count
             elif line.steps and not line.start:
@@ -55,4 +55,4 @@ def measure(follower: Follower) -> Waste:
     options += ["drop_finished=True"] if finished else []
     options += ["share_prefix=True"] if prefix else []
     call = f"labkit.generate({subject.spelling}, prompts, {', '.join(options)})"
-    return Waste(sum(step.tokens_computed for step in follower.passes), pads, finished, prefix, uncached, call)
+    return Waste(sum(pass_.tokens_computed for pass_ in follower.passes), pads, finished, prefix, uncached, call)

@@ -139,8 +139,8 @@ class Ears:
                 scores = next(part for part in parts if getattr(part, "ndim", 0) == 3)
                 call.note_logits(scores)
             seconds = time.perf_counter() - now.started
-            step = self.follower.follow(call)
-            step.started, step.seconds = now.started - self.began, seconds
+            pass_ = self.follower.follow(call)
+            pass_.started, pass_.seconds = now.started - self.began, seconds
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -60,8 +60,8 @@ class Log:
 
     def tell_roles(self, seen: Seen) -> None:
         """For the pictures. From outside, watch can only guess where a prompt ends and which tokens are drafts."""
-        for step, lengths, drafting in zip(seen._follower.passes, self.passes, self.drafting, strict=False):
-            for line, (row, length) in zip(step.lines, lengths.items(), strict=False):
+        for pass_, lengths, drafting in zip(seen._follower.passes, self.passes, self.drafting, strict=False):
+            for line, (row, length) in zip(pass_.lines, lengths.items(), strict=False):
                 line.prompt_length = len(row.tokens) - len(row.output)
                 line.steps, line.drafted = length, row in drafting
 
@@ -93,8 +93,8 @@ def _watched(seen: Seen, finished: int) -> list[Fault]:
         headline = problem.headline.partition(", for no reason")[0].removesuffix(".")  # the stage may know the reason
         faults.append(Fault(problem.pass_number, f"{headline}. {problem.effect}".strip()))
     # Every key of this engine is made in sight, so one that watch does not recognise has been damaged.
-    for number, step in enumerate(seen.trace[:finished]):
-        if any(getattr(line, "opaque", "") for line in step.feeds):
+    for number, pass_ in enumerate(seen.trace[:finished]):
+        if any(getattr(line, "opaque", "") for line in pass_.feeds):
             faults.append(Fault(number, f"Pass {number}: the cache gave back keys or values that no pass put there."))
     return sorted(faults, key=lambda fault: fault.pass_number)
 

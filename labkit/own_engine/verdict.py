@@ -49,7 +49,7 @@ class Verdict:
 
     def explorer(self) -> WatchExplorer | None:
         """The engine's passes, opened on the first wrong one."""
-        if self.inspection is None or not any(step.feeds for step in self.inspection.seen.trace):
+        if self.inspection is None or not any(pass_.feeds for pass_ in self.inspection.seen.trace):
             return None
         seen, wrong = self.inspection.seen, self.first_wrong_pass
         start = self.stage.telling_pass if wrong is None else wrong

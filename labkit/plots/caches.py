@@ -5,10 +5,9 @@ from itertools import groupby
 from matplotlib.ticker import MaxNLocator
 
 from labkit.errors import LabkitError
-from labkit.foundation.models.call import FREE
 from labkit.foundation.results.run import Run
 from labkit.plots.style import BLUE, FAINT, GREEN, INK, ORANGE, PURPLE, Picture, fill, legend, mark_estimates, tidy
-from labkit.textbook.caches.store import SHARED_ROW
+from labkit.textbook.caches.store import FREE, SHARED_ROW
 
 MAX_PASSES = 14
 EMPTY = ("white", "....")
@@ -16,18 +15,18 @@ EMPTY = ("white", "....")
 
 def draw_memory(run: Run) -> Picture:
     """The cache's slots in memory order, one line for each pass. The run needs `map_memory=True`."""
-    passes = [(number, step) for number, step in enumerate(run.trace) if step.memory_map]
+    passes = [(number, pass_) for number, pass_ in enumerate(run.trace) if pass_.memory_map]
     if not passes:
         raise LabkitError("This run kept no map of its memory. Run it with map_memory=True.")
     passes = passes[:: -(-len(passes) // MAX_PASSES)]
-    widest = max(sum(length for _, length in shelf) for _, step in passes for shelf in step.memory_map) or 1
+    widest = max(sum(length for _, length in shelf) for _, pass_ in passes for shelf in pass_.memory_map) or 1
     shelves = len(passes[0][1].memory_map)
     picture = Picture(1.3 + 0.26 * len(passes) * shelves)
     charts = picture.subplots(shelves, 1, sharex=True, squeeze=False)[:, 0]
     for shelf, axes in enumerate(charts):
-        for y, (_, step) in enumerate(passes):
+        for y, (_, pass_) in enumerate(passes):
             spans, looks, left = [], [], 0
-            for owner, length in step.memory_map[shelf]:
+            for owner, length in pass_.memory_map[shelf]:
                 spans.append((left, length))
                 looks.append(
                     EMPTY
@@ -43,7 +42,7 @@ def draw_memory(run: Run) -> Picture:
                     [s for s, own in zip(spans, looks, strict=True) if own == look], (y - 0.4, 0.8), **fill(*look)
                 )
             if shelf == 0:
-                axes.text(widest * 1.01, y, f"{step.cache_bytes / 1e3:,.0f} kB", va="center", fontsize=9, color=INK)
+                axes.text(widest * 1.01, y, f"{pass_.cache_bytes / 1e3:,.0f} kB", va="center", fontsize=9, color=INK)
         axes.set_yticks(range(len(passes)), [f"pass {number}" for number, _ in passes])
         axes.set(xlim=(0, widest * 1.11), ylim=(len(passes) - 0.5, -0.5))
         kind = f", layers of kind {shelf + 1}" if shelves > 1 else ""
@@ -56,7 +55,7 @@ def draw_memory(run: Run) -> Picture:
 
 def draw_handover(run: Run) -> Picture:
     """The first row's way through the engine: the shapes of its passes, and the one cache that they hand on."""
-    passes = [(n, step, feed) for n, step in enumerate(run.trace) for feed in step.feeds if feed.row == 0]
+    passes = [(n, pass_, feed) for n, pass_ in enumerate(run.trace) for feed in pass_.feeds if feed.row == 0]
     picture = Picture(4.6)
     stages, axes = picture.subplots(2, 1, height_ratios=(1, 3.4))
     stages.set(xlim=(0, 1), ylim=(0, 1))
@@ -76,7 +75,7 @@ def draw_handover(run: Run) -> Picture:
     tidy(stages, "The hand-over (passes × tokens in each)")
     parts = {"already cached": (ORANGE, ""), "fed in this pass": (BLUE, "////"), "free capacity": EMPTY}
     numbers, bottoms = [n for n, _, _ in passes], [0] * len(passes)
-    heights = [(feed.start, feed.count, step.cache_free) for _, step, feed in passes]
+    heights = [(feed.start, feed.count, pass_.cache_free) for _, pass_, feed in passes]
     for look, column in zip(parts.values(), zip(*heights, strict=True), strict=True):
         axes.bar(numbers, column, 0.85, bottoms, **fill(*look))
         bottoms = [bottom + height for bottom, height in zip(bottoms, column, strict=True)]

@@ -70,6 +70,6 @@ def _tokens_a_round(run: Run) -> float:
 def _chance_and_cost(runs: Mapping[int, Run]) -> tuple[float, float]:
     feeds = [feed for run in runs.values() for feed in run.trace.feeds()]
     tried = sum(min(feed.accepted + 1, len(feed.draft)) for feed in feeds)  # none is tried after a miss
-    drafts = [step.seconds for run in runs.values() for step in run.trace.of("draft")] or [0.0]
-    cost = median(drafts) / median(step.seconds for step in runs[0].trace)
+    drafts = [pass_.seconds for run in runs.values() for pass_ in run.trace.of("draft")] or [0.0]
+    cost = median(drafts) / median(pass_.seconds for pass_ in runs[0].trace)
     return sum(feed.accepted for feed in feeds) / max(tried, 1), cost

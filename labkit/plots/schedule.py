@@ -30,13 +30,13 @@ MAX_SEPARATE_PASSES = 80  # more would be all outline
 
 def draw_batches(run: Run) -> Picture:
     """Each prefill pass as the rectangle that the model got."""
-    passes = [step for step in run.trace if step.kind == "prefill"]
+    passes = [pass_ for pass_ in run.trace if pass_.kind == "prefill"]
     picture = Picture(3.4)
     axes, top = picture.subplots(), 0.0
     ticks = []
-    for step in passes:
-        counts = [feed.count for feed in step.feeds]
-        pads, places = [0 if step.packed else step.width - n for n in counts], [top + i for i in range(len(counts))]
+    for pass_ in passes:
+        counts = [feed.count for feed in pass_.feeds]
+        pads, places = [0 if pass_.packed else pass_.width - n for n in counts], [top + i for i in range(len(counts))]
         axes.barh(places, pads, 1, **fill(GREY, "////"))
         axes.barh(places, counts, 1, pads, **fill(BLUE))
         ticks.append(top + (len(counts) - 1) / 2)
@@ -44,7 +44,7 @@ def draw_batches(run: Run) -> Picture:
     stride = len(ticks) // 12 + 1
     axes.set_yticks(ticks[::stride], [f"batch {number}" for number in range(len(ticks))][::stride])
     axes.invert_yaxis()
-    pads_fed, fed = sum(step.pad_tokens for step in passes), sum(step.tokens_computed for step in passes)
+    pads_fed, fed = sum(pass_.pad_tokens for pass_ in passes), sum(pass_.tokens_computed for pass_ in passes)
     title = f"{len(passes)} batches, one line per prompt. Pads are {pads_fed / max(fed, 1):.0%} of the {fed:,} tokens."
     tidy(axes, title, "tokens")
     legend(picture, {"prompt": (BLUE, ""), "pad": (GREY, "////")})
@@ -80,10 +80,10 @@ def _spans(run: Run, in_seconds: bool) -> dict[tuple[int, str], list[tuple[float
     spans: dict[tuple[int, str], list[tuple[float, float]]] = defaultdict(list)
     started: set[int] = set()
     out_since: dict[int, float] = {}  # of the preempted rows
-    for number, step in enumerate(run.trace):
-        begin, length = (step.started, step.seconds) if in_seconds else (number, 1)
-        out_since = dict.fromkeys(step.preempted, begin) | out_since
-        for feed in step.feeds if step.model == "target" else ():
+    for number, pass_ in enumerate(run.trace):
+        begin, length = (pass_.started, pass_.seconds) if in_seconds else (number, 1)
+        out_since = dict.fromkeys(pass_.preempted, begin) | out_since
+        for feed in pass_.feeds if pass_.model == "target" else ():
             if feed.row == SHARED_ROW or feed.row >= MAX_ROWS:
                 continue
             if feed.row not in started:

@@ -21,22 +21,22 @@ def draw_load(run: Run) -> Picture:
     passes = run.trace.of("target")
     if not passes:
         raise LabkitError("This run has no passes to draw.")
-    picture, times = Picture(4.0), [step.started for step in passes]
+    picture, times = Picture(4.0), [pass_.started for pass_ in passes]
     memory, queue = picture.subplots(2, 1, sharex=True)
-    used = [step.cache_bytes * step.cache_tokens / max(step.cache_tokens + step.cache_free, 1) for step in passes]
+    used = [pass_.cache_bytes * pass_.cache_tokens / max(pass_.cache_tokens + pass_.cache_free, 1) for pass_ in passes]
     limit = run.settings.get("memory_limit")
     unit, name = (1e9, "GB") if (limit or max(used)) >= 1e9 else (1e6, "MB")
     memory.plot(times, [size / unit for size in used], color=SERIES[0][0], linewidth=1.2, label="in use")
     if limit:
         memory.axhline(limit / unit, color=FAINT, linestyle="--", linewidth=1, label="limit")
-    if tight := [(step.started, size / unit) for step, size in zip(passes, used, strict=True) if step.preempted]:
+    if tight := [(pass_.started, size / unit) for pass_, size in zip(passes, used, strict=True) if pass_.preempted]:
         memory.plot(
             *zip(*tight, strict=True), "v", color=WRONG, markersize=5, label=f"{run.trace.preemptions} preemptions"
         )
     tidy(memory, "The cache", "", name)
     arrived = sorted(arrival for arrival, ids in zip(run.arrivals, run.token_ids, strict=True) if ids)
     ends = sorted(arrival + own[-1] for arrival, own in zip(run.arrivals, run.token_times(), strict=True) if own)
-    running = [len({row for row in step.rows if row >= 0}) for step in passes]
+    running = [len({row for row in pass_.rows if row >= 0}) for pass_ in passes]
     present = [bisect_right(arrived, time) - bisect_right(ends, time + 1e-9) for time in times]
     waiting = [max(there - busy, 0) for there, busy in zip(present, running, strict=True)]
     for (label, counts), (colour, _, dashes) in zip(

@@ -64,7 +64,7 @@ def draw_time_by_model(runs: Mapping[str, Run]) -> Picture:
     for y, run in enumerate(runs.values()):
         left = 0.0
         for (model, name), look in zip(names.items(), FILLS, strict=True):
-            seconds = sum(step.seconds for step in run.trace.of(model)) if model else run.seconds - left
+            seconds = sum(pass_.seconds for pass_ in run.trace.of(model)) if model else run.seconds - left
             if seconds > 0:
                 axes.barh(y, seconds, 0.6, left, **bar_look(*look, run.estimated))
                 left, used[name] = left + seconds, look

@@ -15,16 +15,16 @@ class Cost:
     bytes_per_cached_number: float
     copies_cache: bool = False  # a cache that grows by concatenation is read and written once more in every pass
 
-    def seconds(self, step: Pass) -> float:
-        logits = sum(feed.logits for feed in step.feeds)
-        return self.linear_layers(step.tokens_computed, logits) + self.attention(step) + self.overhead(step)
+    def seconds(self, pass_: Pass) -> float:
+        logits = sum(feed.logits for feed in pass_.feeds)
+        return self.linear_layers(pass_.tokens_computed, logits) + self.attention(pass_) + self.overhead(pass_)
 
-    def overhead(self, step: Pass) -> float:
+    def overhead(self, pass_: Pass) -> float:
         """The host's share: scheduling, starting kernels, and choosing each row's token."""
         hardware = self.hardware
-        calls = 1 if step.packed and step.tokens_computed <= hardware.fused_tokens else self.shape.layers
+        calls = 1 if pass_.packed and pass_.tokens_computed <= hardware.fused_tokens else self.shape.layers
         fixed = hardware.pass_seconds + calls * hardware.layer_seconds
-        return fixed + len(step.feeds) * hardware.row_seconds
+        return fixed + len(pass_.feeds) * hardware.row_seconds
 
     def linear_layers(self, tokens: int, logits: int) -> float:
         """Weights are read once for all tokens, while they are multiplied. The slower of the two sets the time."""
@@ -35,13 +35,13 @@ class Cost:
         operations = 2 * (tokens * (shape.body + shape.experts * shape.expert_share) + logits * shape.head)
         return self.slower_of(reading, operations)
 
-    def attention(self, step: Pass) -> float:
+    def attention(self, pass_: Pass) -> float:
         """Every row has a cache of its own to read, so this part grows with the rows and their length."""
         shape, seconds = self.shape, 0.0
         for window, layers in shape.windows:
             keys = pairs = 0.0
-            for feed in step.feeds:
-                count, end = (feed.count, feed.end) if step.packed else (step.width, step.columns)
+            for feed in pass_.feeds:
+                count, end = (feed.count, feed.end) if pass_.packed else (pass_.width, pass_.columns)
                 keys += min(end, window + count - 1)
                 pairs += count * min(end - (count - 1) / 2, window)
             reading = keys * shape.cached_numbers * self.bytes_per_cached_number * (3 if self.copies_cache else 1)

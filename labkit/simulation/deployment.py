@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from labkit.errors import LabkitError
-from labkit.foundation.request.memory import Sizes, stored_bytes
-from labkit.foundation.request.route import Route
+from labkit.foundation.request.backend import Backend
+from labkit.foundation.request.memory import Sizes
 from labkit.simulation.cost import Cost
 from labkit.simulation.hardware import Hardware
 from labkit.simulation.shapes import Shape
@@ -46,26 +46,26 @@ class Deployment:
                 "left. Lower it, or leave it out."
             )
 
-    def sizes(self, role: str, route: Route) -> Sizes:
-        shape, route = self._own(role, route)
+    def sizes(self, role: str, backend: Backend) -> Sizes:
+        shape, backend = self._own(role, backend)
         if shape is None:
             return Sizes(())
         half = (shape.key_heads, shape.cached_numbers // (2 * shape.key_heads))
-        size = 2 * stored_bytes(half, self.cache_number_bits / 8, route)
-        return Sizes(tuple((window if route.cache == "sliding" else None, size) for window in shape.layer_windows))
+        size = 2 * backend.pool.bytes_per_token(*half, self.cache_number_bits / 8)
+        return Sizes(tuple((window if backend.cache == "sliding" else None, size) for window in shape.layer_windows))
 
-    def cost(self, role: str, route: Route) -> Cost:
-        shape, own = self._own(role, route)
+    def cost(self, role: str, backend: Backend) -> Cost:
+        shape, own = self._own(role, backend)
         assert shape is not None
-        per_number = self.sizes(role, route).token / (shape.layers * shape.cached_numbers)
+        per_number = self.sizes(role, backend).token / (shape.layers * shape.cached_numbers)
         return Cost(shape, self.hardware, self.weight_bits / 8, per_number, own.cache in ("dynamic", "sliding"))
 
     def environment(self) -> dict[str, Any]:
         named = {"model": self.target.name, "hardware": self.hardware.name, "dtype": f"{self.weight_bits} bits"}
         return named | {"device": "simulated"} | ({"draft": self.draft.name} if self.draft else {})
 
-    def _own(self, role: str, route: Route) -> tuple[Shape | None, Route]:
+    def _own(self, role: str, backend: Backend) -> tuple[Shape | None, Backend]:
         if role != "target":
-            return self.draft, Route(route.layout, "static")
-        windows = tuple(route.window or window for window in self.target.layer_windows)
-        return replace(self.target, layer_windows=windows), route
+            return self.draft, Backend(backend.layout, "static")
+        windows = tuple(backend.window or window for window in self.target.layer_windows)
+        return replace(self.target, layer_windows=windows), backend

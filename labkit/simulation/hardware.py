@@ -89,7 +89,7 @@ def this_machine() -> Hardware:
     for count in (1, rows):
         kernel = "stacked" if device.type == "cpu" else "auto"
         run = generate(model, [[n] for n in range(count)], max_new_tokens=24, eos_token_id=None, kernel=kernel)
-        seconds.append(min(step.seconds for step in run.trace))
+        seconds.append(min(pass_.seconds for pass_ in run.trace))
     memory = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     measured = Hardware(flops, bandwidth, memory, THIS_MACHINE, flops_reached=0.7, bandwidth_reached=0.9)
     if device.type == "cpu" and "native" in routines.available():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from labkit.errors import LabkitError
-from labkit.foundation.request.route import Route
+from labkit.foundation.request.backend import Backend
 from labkit.foundation.results.run import Run
 from labkit.foundation.results.trace import Trace
 from labkit.simulation.deployment import Deployment
@@ -28,18 +28,18 @@ def assumed_draft(run: Run, target: Shape, notes: list[str]) -> Shape:
 
 
 def price(run: Run, deployment: Deployment, notes: list[str]) -> Run:
-    if any(step.encoded for step in run.trace):
+    if any(pass_.encoded for pass_ in run.trace):
         raise LabkitError("This run has passes of an encoder, which the cost model does not cover.")
     settings = run.settings
-    route = Route(run.layout, settings["cache"], cache_bits=settings["cache_bits"], window=settings["window"])
-    roles = {step.model for step in run.trace}
-    costs = {role: deployment.cost(role, route) for role in roles}
-    slot_bytes = {role: deployment.sizes(role, route).token for role in roles}
+    backend = Backend(run.layout, settings["cache"], cache_bits=settings["cache_bits"], window=settings["window"])
+    roles = {pass_.model for pass_ in run.trace}
+    costs = {role: deployment.cost(role, backend) for role in roles}
+    slot_bytes = {role: deployment.sizes(role, backend).token for role in roles}
     trace, now = Trace(), 0.0
-    for step in run.trace:
-        now = max(now, *(run.arrivals[row] if row != SHARED_ROW else min(run.arrivals) for row in step.rows))
-        cache_bytes = (step.cache_tokens + step.cache_free) * slot_bytes[step.model]
-        trace.append(replace(step, started=now, seconds=costs[step.model].seconds(step), cache_bytes=cache_bytes))
+    for pass_ in run.trace:
+        now = max(now, *(run.arrivals[row] if row != SHARED_ROW else min(run.arrivals) for row in pass_.rows))
+        cache_bytes = (pass_.cache_tokens + pass_.cache_free) * slot_bytes[pass_.model]
+        trace.append(replace(pass_, started=now, seconds=costs[pass_.model].seconds(pass_), cache_bytes=cache_bytes))
         now += trace[-1].seconds
     notes.append(f"The passes and tokens are those of {run.environment['model']}; only their cost is estimated.")
     if deployment.room <= 0:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from labkit.errors import LabkitError
+from labkit.foundation.options import Options, parse
 from labkit.foundation.request import refusals, remarks
+from labkit.foundation.request.backend import Backend, make_layout
 from labkit.foundation.request.memory import Sizes
-from labkit.foundation.request.options import Options, parse
 from labkit.foundation.request.parts import PreemptionLog, make_schedule, make_scheduler
 from labkit.foundation.request.plan import Circumstances, Plan, make_plan
-from labkit.foundation.request.route import Route, make_layout
 from labkit.foundation.results.run import Run
 from labkit.foundation.results.trace import Trace
 from labkit.foundation.timing import collector_paused
@@ -23,9 +23,9 @@ from labkit.simulation.load import Load, as_load
 from labkit.simulation.pricing import assumed_draft, price
 from labkit.simulation.shapes import find_shape
 from labkit.textbook.loop import Parts, Speculation
-from labkit.textbook.passes import Runner
+from labkit.textbook.passes import ModelRunner
 from labkit.textbook.row import Row
-from labkit.textbook.speculation.check import SpeculativeSampler
+from labkit.textbook.sampling import Sampler
 from labkit.textbook.speculation.drafters import Drafter, FunctionDrafter
 
 NEED_A_MODEL = (
@@ -134,7 +134,7 @@ def _plan(deployment: Deployment, rows: list[Row], options: Options, notes: list
         refusals.check_sizes(rows, options, min(filter(None, target.layer_windows), default=None))
         if target.context and (longest := max(row.slots_needed for row in rows)) > target.context:
             notes.append(f"A row of {longest:,} tokens is past the context of {target.name}. It is priced anyway.")
-    route = Route(
+    backend = Backend(
         options.layout or "packed",
         options.cache or ("sliding" if options.window else "static" if options.cache_capacity else "paged"),
         block_size=options.block_size,
@@ -142,30 +142,30 @@ def _plan(deployment: Deployment, rows: list[Row], options: Options, notes: list
         window=options.window,
         sinks=options.sink_tokens,
     )
-    sizes = Sizes(deployment.sizes("target", route).layers + deployment.sizes("draft", route).layers)
+    sizes = Sizes(deployment.sizes("target", backend).layers + deployment.sizes("draft", backend).layers)
     given = Circumstances(not deployment.hardware.is_cpu, sizes, deployment.room, shares_keys=True, takes_pads=True)
-    return make_plan(rows, options, route, given, notes)
+    return make_plan(rows, options, backend, given, notes)
 
 
 def _parts(deployment: Deployment, rows: list[Row], plan: Plan, options: Options, guesses: virtual.Guesses) -> Parts:
-    clock, trace, route = virtual.VirtualClock(), Trace(), plan.route
-    windows = [route.window or window for window in deployment.target.layer_windows]
+    clock, trace, backend = virtual.VirtualClock(), Trace(), plan.backend
+    windows = [backend.window or window for window in deployment.target.layer_windows]
     scheduler = make_scheduler(rows, plan, windows, torch.device("cpu"), clock)
 
-    def runner(role: str, route: Route) -> Runner:
-        cost, sizes = deployment.cost(role, route), deployment.sizes(role, route)
-        decoder = virtual.PricedDecoder(cost, clock, scheduler.store, sizes, options.map_memory)
-        layout = make_layout(route, list(cost.shape.layer_windows), virtual.END, torch.float16, plan.prefix_length)
-        return Runner(role, decoder, layout, scheduler.store, trace, clock)
+    def runner(role: str, backend: Backend) -> ModelRunner:
+        cost, sizes = deployment.cost(role, backend), deployment.sizes(role, backend)
+
+        layout = make_layout(backend, list(cost.shape.layer_windows), virtual.END, torch.float16, plan.prefix_length)
+        return virtual.VirtualRunner(role, layout, scheduler.store, trace, clock, options.map_memory, cost, sizes)
 
     speculation = None
     if options.draft is not None:
         drafter: Drafter = FunctionDrafter(guesses)
         if deployment.draft:
             drafter = virtual.VirtualDrafter(
-                runner("draft", Route("packed", route.cache)), SpeculativeSampler([]), plan.rules, 0
+                runner("draft", Backend("packed", backend.cache)), Sampler(), scheduler.next_chunk, 0
             )
             drafter.guesses = guesses
         relative_cost = deployment.draft.weights / deployment.target.weights if deployment.draft else 0.0
         speculation = Speculation(drafter, make_schedule(plan, relative_cost, scheduler))
-    return Parts(scheduler, runner("target", route), None, speculation, [PreemptionLog(scheduler, trace)])
+    return Parts(scheduler, runner("target", backend), None, speculation, [PreemptionLog(scheduler, trace)])

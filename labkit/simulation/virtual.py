@@ -1,20 +1,18 @@
 """Stand-ins for what needs a model or takes time. Everything else in a simulation is the engine itself."""
 
 import random
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 
-from labkit.foundation.models.call import memory_map
 from labkit.foundation.request.memory import Sizes
 from labkit.simulation.cost import Cost
 from labkit.textbook.caches.dynamic import DynamicStore
-from labkit.textbook.caches.store import Lane, Store
+from labkit.textbook.caches.store import SlotTable
 from labkit.textbook.device import Clock
 from labkit.textbook.loop import Engine, Parts
-from labkit.textbook.passes import Layout, Pass
-from labkit.textbook.row import Choice, Row, Spot
+from labkit.textbook.passes import ModelRunner, Pass
+from labkit.textbook.row import Choice, SamplePoint
 from labkit.textbook.speculation.drafters import ModelDrafter
 
 END, RIGHT, WRONG, FIRST_PROMPT_ID = 0, 1, 2, 3  # the ids of a simulation
@@ -33,32 +31,22 @@ class VirtualClock(Clock):
         self.time = max(self.time, moment)
 
 
-@dataclass(frozen=True)
-class PricedDecoder:
+@dataclass(eq=False)
+class VirtualRunner(ModelRunner):
     """Moves the clock on by what the pass would take."""
 
     cost: Cost
-    clock: VirtualClock
-    store: Store
     sizes: Sizes
-    map_memory: bool
 
-    def forward(self, step: Pass, lanes: list[Lane], layout: Layout) -> torch.Tensor:
-        self.clock.time += self.cost.seconds(step)
+    def forward(self, pass_: Pass, tables: list[SlotTable]) -> torch.Tensor:
+        self.clock.wait_until(self.clock.now() + self.cost.seconds(pass_))
         return NO_LOGITS
 
-    def pass_key(self, row: Row, count: int) -> Hashable:
-        return None
-
-    def measure(self, step: Pass) -> None:
+    def cache_bytes(self) -> int:
         store = self.store
-        step.cache_tokens = store.used
-        step.cache_free = store.capacity - step.cache_tokens
-        step.cache_bytes = store.capacity * self.sizes.token
-        if isinstance(store, DynamicStore) and (store.capacity or step.model == "draft"):
-            step.cache_bytes = sum(size * len(store.held[window]) for window, size in self.sizes.layers)
-        if self.map_memory:
-            step.memory_map = memory_map(store)
+        if isinstance(store, DynamicStore) and (store.capacity or self.role == "draft"):
+            return sum(size * len(store.held[window]) for window, size in self.sizes.layers)
+        return store.capacity * self.sizes.token
 
 
 class Guesses:
@@ -74,8 +62,8 @@ class Guesses:
 class VirtualDrafter(ModelDrafter):
     guesses: Guesses
 
-    def guess(self, spots: list[Spot], logits: torch.Tensor) -> list[int]:
-        return self.guesses([], len(spots))
+    def guess(self, points: list[SamplePoint], logits: torch.Tensor) -> list[int]:
+        return self.guesses([], len(points))
 
 
 class VirtualEngine(Engine):
@@ -83,10 +71,10 @@ class VirtualEngine(Engine):
         super().__init__(parts)
         self.lengths = lengths  # of each row's output
 
-    def choose(self, spots: list[Spot], logits: torch.Tensor) -> list[Choice]:
+    def choose(self, points: list[SamplePoint], logits: torch.Tensor) -> list[Choice]:
         """The model says one word over and over, and ends a row that is to stop before its limit."""
         lengths = self.lengths
         return [
             SAYS_END if len(row.output) + drafted + 1 == lengths[row.index] < row.limit else SAYS_MORE
-            for row, drafted in spots
+            for row, drafted in points
         ]

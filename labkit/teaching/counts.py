@@ -13,7 +13,7 @@ COUNTS: Mapping[str, Callable[[Run], float]] = MappingProxyType(
         "tokens": lambda run: run.trace.tokens_computed,
         "pads": lambda run: run.trace.pad_tokens,
         "wasted": lambda run: run.trace.wasted_tokens,
-        "largest pass": lambda run: max((step.tokens_computed for step in run.trace), default=0),
+        "largest pass": lambda run: max((pass_.tokens_computed for pass_ in run.trace), default=0),
         "rows at once": lambda run: run.trace.peak_rows,
         "preemptions": lambda run: run.trace.preemptions,
         "cache MB": lambda run: run.trace.peak_cache_bytes / 1e6,

@@ -8,10 +8,10 @@ import torch
 
 from labkit.foundation.request.job import Job
 from labkit.foundation.request.parts import make_parts
-from labkit.textbook.caches.store import SHARED_ROW, Lane, Pool
+from labkit.textbook.caches.store import SHARED_ROW, Pool, SlotTable
 from labkit.textbook.loop import Engine, Listener
-from labkit.textbook.passes import Inputs, Layout, Pass
-from labkit.textbook.row import Choice, Feed, Row, Spot
+from labkit.textbook.passes import Layout, Pass, PassInputs
+from labkit.textbook.row import Choice, Feed, Row, SamplePoint
 
 BATCH: dict[str, Any] = {"layout": "padded", "cache": "dynamic", "share_prefix": False, "drop_finished": False}
 
@@ -24,8 +24,8 @@ class Tampered(Layout):
     def arrange(self, feeds: list[Feed], role: str) -> Pass:
         return self.engine.tamper(self.honest.arrange(feeds, role))
 
-    def inputs(self, step: Pass, lanes: list[Lane], pool: Pool) -> Inputs:
-        return self.honest.inputs(step, lanes, pool)
+    def inputs(self, pass_: Pass, tables: list[SlotTable], pool: Pool) -> PassInputs:
+        return self.honest.inputs(pass_, tables, pool)
 
 
 class Faulty(Engine, Listener):
@@ -35,16 +35,16 @@ class Faulty(Engine, Listener):
 
     def __init__(self, job: Job) -> None:
         super().__init__(make_parts(job))
-        self.target = replace(self.target, layout=Tampered(self.target.layout, self))
+        self.target.layout = Tampered(self.target.layout, self)
         self.listeners = [*self.listeners, self]
         self.job, self.pad_id = job, job.model.pad_id
         # By row, then index: tokens that got into the row and are not its own. The pictures mark them.
         self.strays: dict[int, dict[int, str]] = defaultdict(dict)
         job.lossy.append(f"a deliberate mistake ({self.title.lower()})")
 
-    def tamper(self, step: Pass) -> Pass:
+    def tamper(self, pass_: Pass) -> Pass:
         """Change a pass after it is planned, and before the model reads it."""
-        return step
+        return pass_
 
     def insert(self, row: Row, at: int, tokens: list[int], role: str) -> None:
         row.tokens = row.tokens[:at] + tokens + row.tokens[at:]
@@ -66,11 +66,11 @@ class NoMask(Faulty):
     def pad_place(self, row: Row) -> int:
         return 0
 
-    def tamper(self, step: Pass) -> Pass:
-        for feed in step.feeds:  # the positions stay right: they skip the pads
+    def tamper(self, pass_: Pass) -> Pass:
+        for feed in pass_.feeds:  # the positions stay right: they skip the pads
             pads = self.strays[feed.row]
             feed.positions = [0 if i in pads else i - sum(pad < i for pad in pads) for i in feed.positions]
-        return step
+        return pass_
 
 
 class RightPadding(NoMask):
@@ -80,11 +80,11 @@ class RightPadding(NoMask):
     def pad_place(self, row: Row) -> int:
         return row.prompt_length
 
-    def tamper(self, step: Pass) -> Pass:
-        for feed in step.feeds:
+    def tamper(self, pass_: Pass) -> Pass:
+        for feed in pass_.feeds:
             if (pads := self.strays[feed.row]) and not feed.wasted:  # the mask is right too
                 feed.hidden = range(min(pads), max(pads) + 1)
-        return super().tamper(step)
+        return super().tamper(pass_)
 
 
 class PositionsCountPads(Faulty):
@@ -94,11 +94,11 @@ class PositionsCountPads(Faulty):
         "nothing changes. A model that looks each position up in a table, as GPT-2 does, gets the wrong entries."
     )
 
-    def tamper(self, step: Pass) -> Pass:
+    def tamper(self, pass_: Pass) -> Pass:
         longest = max(row.prompt_length for row in self.scheduler.running)
-        for feed in step.feeds:
+        for feed in pass_.feeds:
             feed.positions = [position + longest - feed.prompt_length for position in feed.positions]
-        return step
+        return pass_
 
 
 class PositionsRestart(Faulty):
@@ -106,11 +106,11 @@ class PositionsRestart(Faulty):
     explanation = "The suffix counts from 0 again, so the model sees it lying on top of the prefix, not after it."
     needs = BATCH | {"layout": "gap", "share_prefix": True}
 
-    def tamper(self, step: Pass) -> Pass:
-        for feed in step.feeds:
+    def tamper(self, pass_: Pass) -> Pass:
+        for feed in pass_.feeds:
             if feed.start >= feed.shared:
                 feed.positions = [position - feed.shared for position in feed.positions]
-        return step
+        return pass_
 
 
 class MutatedPrefix(Faulty):
@@ -130,13 +130,13 @@ class MutatedPrefix(Faulty):
         for row in rows:
             if not row.is_prefix and self.leftovers:
                 self.insert(row, row.shared, self.leftovers, "stale")
-                self.store.share(row.lane, self.pile)
+                self.store.share(row.slot_table, self.pile)
 
     def leave(self, row: Row) -> None:
         """Everything that was fed stays, where the next row will find it."""
         if row.parent:
-            self.store.share(self.pile, row.lane)
-            self.leftovers = row.tokens[row.shared : row.lane.cached]
+            self.store.share(self.pile, row.slot_table)
+            self.leftovers = row.tokens[row.shared : row.slot_table.cached]
 
 
 class GapUnderWindow(Faulty):
@@ -145,8 +145,8 @@ class GapUnderWindow(Faulty):
     needs = BATCH | {"share_prefix": True}
 
     def __init__(self, job: Job) -> None:
-        route = replace(job.plan.route, layout="gap")  # behind the back of the check that refuses it
-        super().__init__(replace(job, plan=replace(job.plan, route=route)))
+        backend = replace(job.plan.backend, layout="gap")  # behind the back of the check that refuses it
+        super().__init__(replace(job, plan=replace(job.plan, backend=backend)))
 
 
 class StaleDrafts(Faulty):
@@ -156,7 +156,7 @@ class StaleDrafts(Faulty):
 
     def roll_back(self, row: Row, feed: Feed) -> None:
         if not row.finish_reason and (rejected := list(feed.draft[feed.accepted :])):
-            row.lane.draft_cached = min(row.lane.draft_cached, len(row.tokens) - 1)
+            row.slot_table.draft_cached = min(row.slot_table.draft_cached, len(row.tokens) - 1)
             self.insert(row, len(row.tokens) - 1, rejected, "stale")
         super().roll_back(row, feed)
 
@@ -169,10 +169,10 @@ class UnprocessedBonus(Faulty):
     )
     needs = BATCH | {"draft_schedule": "constant"}
 
-    def choose(self, spots: list[Spot], logits: torch.Tensor) -> list[Choice]:
-        choices, unprocessed = super().choose(spots, logits), logits.float().log_softmax(-1).max(-1)
-        for i, spot in enumerate(spots):
-            if spot.drafted == len(spot.row.draft) > 0:
+    def choose(self, points: list[SamplePoint], logits: torch.Tensor) -> list[Choice]:
+        choices, unprocessed = super().choose(points, logits), logits.float().log_softmax(-1).max(-1)
+        for i, point in enumerate(points):
+            if point.drafted == len(point.row.draft) > 0:
                 choices[i] = Choice(int(unprocessed.indices[i]), float(unprocessed.values[i]))
         return choices
 

@@ -8,8 +8,8 @@ import torch
 from transformers import AttentionInterface
 
 from labkit.errors import LabkitError
-from labkit.foundation.models.borrowing import Loan
 from labkit.foundation.models.model import Model
+from labkit.foundation.models.patch import Patch
 
 RECORDING = "labkit_recording"
 MAX_TOKENS = 24  # a picture has room for no more
@@ -59,7 +59,7 @@ def read_heads(model: Model, text: str, causal: bool = True) -> list[list[Head]]
         layers.append([Head(len(layers), number, words, *parts) for number, parts in enumerate(by_head)])
         return output
 
-    with torch.no_grad(), Loan(model)(attention=RECORDING):
+    with torch.no_grad(), Patch(model).applied(attention=RECORDING):
         model.hf.base_model(torch.tensor([ids], device=model.device), use_cache=False, record=record)
     if not layers:
         raise LabkitError(f"The attention of {model.name} cannot be recorded. Use a model of Llama's kind.")

@@ -8,9 +8,9 @@ from labkit.data.task import Task
 from labkit.errors import LabkitError, unknown
 from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
+from labkit.foundation.options import parse
 from labkit.foundation.request.generate import generate, run_job
 from labkit.foundation.request.job import Job
-from labkit.foundation.request.options import parse
 from labkit.foundation.results.run import Run
 from labkit.plots.audit import Strays, audit
 from labkit.teaching import faults
@@ -42,8 +42,8 @@ class Outcome:
 
     @property
     def first_wrong_pass(self) -> int | None:
-        passes = ((number, step) for number, step in enumerate(self.run.trace) if step.model == "target")
-        wrong = (n for n, step in passes if any(audit(step, i, self.strays) for i in range(len(step.feeds))))
+        passes = ((number, pass_) for number, pass_ in enumerate(self.run.trace) if pass_.model == "target")
+        wrong = (n for n, pass_ in passes if any(audit(pass_, i, self.strays) for i in range(len(pass_.feeds))))
         return next(wrong, None)
 
     def __repr__(self) -> str:
@@ -80,5 +80,5 @@ def make_mistake(name: str, model: Model, task: Task, **options: Any) -> Outcome
         return engines[0]
 
     run = run_job(model, task.prompts, parse(settings), make_engine)
-    run.settings["layout"] = engines[0].job.plan.route.layout
+    run.settings["layout"] = engines[0].job.plan.backend.layout
     return Outcome(mistake, task, run, reference, dict(engines[0].strays))

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from labkit.errors import LabkitError
 from labkit.foundation.models import traits
-from labkit.foundation.models.state import State
+from labkit.foundation.models.recurrent import State
 from labkit.teaching.hybrids import no_kernel_advice
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values")

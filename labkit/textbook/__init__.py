@@ -14,6 +14,6 @@ Every other file adds one technique, and opens with what it does and why that is
     exact    a row gets the tokens that it would get alone and uncached; the opposite is lossy
     target   the model whose answer we want, as opposed to a small draft model that guesses
     slot     room in the cache for one token's keys and values
-    lane     a row's list of slots
-    spot     a point in a row where the next token is chosen
+    slot table     a row's list of slots
+    sample point     a point in a row where the next token is chosen
 """

@@ -1,7 +1,9 @@
 """softmax(q k / sqrt(d) + mask) v, on torch's fused routines where they apply.
 
-Queries are [rows, heads, width, head_dim], keys and values [rows, key heads, length, head_dim], and a mask
-[rows, 1, width, length]. Results are [rows * width, heads, head_dim], in the order of a packed line.
+queries        [rows, heads, width, head_dim]
+keys, values   [rows, key heads, length, head_dim]
+mask           [rows, 1, width, length]
+the result     [rows * width, heads, head_dim], in the order of a packed line
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,23 +39,17 @@ def attend(
 ) -> torch.Tensor:
     """Without a mask, one query sees every key, and several see a triangle."""
     if softcap is not None:
-        return attend_part(queries, keys, values, mask, scale, softcap, causal=True).values.to(
-            queries.dtype
-        )
+        whole = attend_part(queries, keys, values, mask, scale, softcap, causal=True)
+        return whole.values.to(queries.dtype)
     rows, heads, width, head_dim = queries.shape
     key_heads = keys.shape[1]
     mask = mask if mask is None else mask.to(queries.device)
-    if (
-        width == 1
-    ):  # the query heads that share a key head pose as extra tokens, so its keys are read once
+    if width == 1:
+        # The query heads that share a key head pose as extra tokens, so its keys are read once.
         posing = queries.reshape(rows, key_heads, -1, head_dim)
         return _fused(posing, keys, values, mask, scale=scale).reshape(rows, heads, -1)
-    if (
-        heads != key_heads and not queries.is_cpu
-    ):  # a GPU's fused kernels cannot take both a mask and shared heads
-        keys, values = (
-            each.repeat_interleave(heads // key_heads, dim=1) for each in (keys, values)
-        )
+    if not queries.is_cpu:  # a GPU's fused kernels cannot take both a mask and shared heads
+        keys, values = repeat_heads(keys, heads), repeat_heads(values, heads)
     if width > TILE and _holds_all_scores(queries, values):
         tiles = _tiles(queries, keys, values, mask, causal=True)
         return _joined([attend(*tile, scale, softcap) for tile in tiles], rows)
@@ -78,7 +74,7 @@ def attend_part(
     softcap: float | None,
     causal: bool,
 ) -> Part:
-    """`causal` says what no mask means. The sums are in float32: in 16 bits, keys with a large bias drown them."""
+    """`causal` says what no mask means. It sums in float32: 16 bits are too few for large keys."""
     rows, heads, width, head_dim = queries.shape
     key_heads, device = keys.shape[1], queries.device
     queries, keys, values = queries.float(), keys.float(), values.float()
@@ -91,9 +87,7 @@ def attend_part(
         return Part(*(_joined(each, rows) for each in zip(*parts, strict=True)))
     triangle = causal and mask is None and width > 1
     if triangle and fused:
-        keys, values = (
-            each.repeat_interleave(heads // key_heads, dim=1) for each in (keys, values)
-        )
+        keys, values = repeat_heads(keys, heads), repeat_heads(values, heads)
     else:
         if triangle:
             mask = _causal_mask(queries, keys)
@@ -117,11 +111,16 @@ def attend_part(
 
 
 def merge(shared: Part, own: list[Part]) -> torch.Tensor:
-    """Each part counts in proportion to its denominator, which gives the softmax over all the keys."""
+    """Each part counts in proportion to its denominator. That is the softmax over all keys."""
     values, log_weight = (
         own[0] if len(own) == 1 else (torch.cat(each) for each in zip(*own, strict=True))
     )
     return torch.lerp(values, shared.values, (shared.log_weight - log_weight).sigmoid_())
+
+
+def repeat_heads(keys: torch.Tensor, heads: int) -> torch.Tensor:
+    """Under grouped-query attention, several query heads share a key head. Give each its own."""
+    return keys if keys.shape[1] == heads else keys.repeat_interleave(heads // keys.shape[1], dim=1)
 
 
 def misreads_views(device: torch.device) -> bool:
@@ -130,7 +129,7 @@ def misreads_views(device: torch.device) -> bool:
 
 
 def _holds_all_scores(queries: torch.Tensor, values: torch.Tensor) -> bool:
-    """Whether torch may have no tiled kernel for these, and so hold a table of every query against every key."""
+    """Whether torch may lack a tiled kernel for these, and hold every query against every key."""
     head_dim = queries.shape[-1]
     if queries.is_cpu:
         return values.shape[-1] != head_dim
@@ -145,7 +144,7 @@ def _tiles(
     mask: torch.Tensor | None,
     causal: bool,
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]]:
-    """The same four, for TILE queries at a time, so that memory does not grow with the square of a prompt."""
+    """The same four, for TILE queries at a time, so that memory stays linear in the prompt."""
     for first in range(0, queries.shape[2], TILE):
         end = first + TILE
         tile = queries[:, :, first:end]
@@ -156,17 +155,15 @@ def _tiles(
 
 
 def _joined(tiles: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
-    """Each tile's result has some tokens of every row. In the line, a row's tokens stand together."""
+    """A tile has some tokens of every row. In the line, a row's tokens stand together."""
     return torch.cat([tile.unflatten(0, (rows, -1)) for tile in tiles], dim=1).flatten(0, 1)
 
 
 def _causal_mask(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     """[1, 1, width, length], where the last query stands at the last key."""
     width, length = queries.shape[2], keys.shape[2]
-    visible = torch.ones(width, length, dtype=torch.bool, device=queries.device).tril(
-        length - width
-    )
-    return additive(visible, queries.dtype)[None, None]
+    everything = torch.ones(width, length, dtype=torch.bool, device=queries.device)
+    return additive(everything.tril(length - width), queries.dtype)[None, None]
 
 
 def _fused(

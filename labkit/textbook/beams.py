@@ -1,8 +1,8 @@
 """Beam search: keep the few most likely continuations of a prompt, and return the best.
 
-It runs in the same loop. Each beam is a row, and a beam with two good continuations forks its lane.
-The tokens are those of transformers' beam search on the prompt alone, because a prompt's beams
-compete only with each other.
+It runs in the same loop. Each beam is a row, and a beam with two good continuations forks its slot
+table. The tokens are those of transformers' beam search on the prompt alone, because a prompt's
+beams compete only with each other.
 """
 
 import math
@@ -14,7 +14,7 @@ import torch
 
 from labkit.textbook.device import read_back
 from labkit.textbook.loop import Engine, NoToken, Parts
-from labkit.textbook.row import Choice, Feed, Row, Spot
+from labkit.textbook.row import Choice, Feed, Row, SamplePoint
 
 
 class Candidate(NamedTuple):
@@ -33,18 +33,18 @@ class BeamEngine(Engine):
         self.finished: dict[int, list[Row]] = defaultdict(list)  # by prompt, best first
         self.best: dict[int, Row] = {}  # of the prompts whose search is over
 
-    def choose(self, spots: list[Spot], logits: torch.Tensor) -> list[Choice]:
+    def choose(self, points: list[SamplePoint], logits: torch.Tensor) -> list[Choice]:
         """Note each beam's best continuations. `accept` lets them compete."""
-        if not spots:
+        if not points:
             return []
         logprobs = logits.float().log_softmax(-1)
-        scores = self.sampler.process(spots, logprobs) if self.sampler else logprobs
+        scores = self.sampler.process(points, logprobs) if self.sampler else logprobs
         # Spare candidates, so that enough beams go on when some of the best ones end.
-        count = min(self.width * max(2, 1 + len(spots[0].row.eos_ids)), scores.shape[-1])
+        count = min(self.width * max(2, 1 + len(points[0].row.eos_ids)), scores.shape[-1])
         scores, tokens = scores.topk(count)  # [beams, count]
         found = read_back(tokens, logprobs.gather(1, tokens), scores)
         for number, (token, logprob, score) in enumerate(found):
-            beam = spots[number // count].row
+            beam = points[number // count].row
             if not beam.finish_reason:
                 candidate = Candidate(beam.score + score, beam, Choice(token, logprob))
                 self.candidates[beam.index].append(candidate)
@@ -52,7 +52,7 @@ class BeamEngine(Engine):
 
     def accept(self, rows: list[Row], feeds: list[Feed], choices: list[Choice]) -> None:
         for row, feed in zip(rows, feeds, strict=True):
-            row.lane.cached = feed.end
+            row.slot_table.cached = feed.end
             if feed.logits and not feed.wasted:
                 feed.gained = 1
         for index, candidates in self.candidates.items():
@@ -77,7 +77,7 @@ class BeamEngine(Engine):
         del finished[self.width :]
         old = [row for row in self.scheduler.running if row.index == index]
         if going_on and self.may_improve(going_on[0], finished):
-            self.hand_lanes_on(old, going_on)
+            self.hand_tables_on(old, going_on)
         else:
             self.best[index] = finished[0]
             self.end(old, finished[0])
@@ -88,14 +88,14 @@ class BeamEngine(Engine):
     def normalised(self, beam: Row) -> float:
         return beam.score / len(beam.output) ** self.length_penalty
 
-    def hand_lanes_on(self, old: list[Row], new: list[Row]) -> None:
-        """A beam's first child inherits its lane, and any other child forks it."""
+    def hand_tables_on(self, old: list[Row], new: list[Row]) -> None:
+        """A beam's first child inherits its slot table, and any other child forks it."""
         for beam in old:
-            if all(child.lane is not beam.lane for child in new):
-                self.store.release(beam.lane)
+            if all(child.slot_table is not beam.slot_table for child in new):
+                self.store.release(beam.slot_table)
         for place, child in enumerate(new):
-            if any(child.lane is sibling.lane for sibling in new[:place]):
-                child.lane = self.store.fork(child.lane, child.index)
+            if any(child.slot_table is sibling.slot_table for sibling in new[:place]):
+                child.slot_table = self.store.fork(child.slot_table, child.index)
         self.scheduler.running = [row for row in self.scheduler.running if row not in old] + new
 
     def end(self, beams: list[Row], best: Row) -> None:
@@ -115,7 +115,7 @@ def branch(candidate: Candidate) -> Row:
         tokens=beam.tokens.copy(),
         output=beam.output.copy(),
         logprobs=beam.logprobs.copy(),
-        text=beam.text.copy(),
+        detokenizer=beam.detokenizer.copy(),
         score=candidate.score,
     )
     child.append(candidate.choice)

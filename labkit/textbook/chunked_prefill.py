@@ -4,22 +4,12 @@ It is exact because each piece leaves its keys and values in the cache, where th
 them. Every token sees just what it would have seen in one pass.
 """
 
-from typing import Protocol
 
-
-class Chunking(Protocol):
-    @property
-    def chunk_size(self) -> int | None: ...
-
-    @property
-    def chunk_remainder(self) -> str: ...
-
-
-def chunk(unfed: int, options: Chunking) -> int:
+def chunk(unfed: int, chunk_size: int | None, remainder: str) -> int:
     """How many of a row's `unfed` tokens go into its next pass."""
-    if options.chunk_size is None:
+    if chunk_size is None:
         return unfed
-    if unfed >= options.chunk_size:
-        return options.chunk_size
+    if unfed >= chunk_size:
+        return chunk_size
     # An engine with fixed shapes takes only a whole chunk or a single token.
-    return unfed if options.chunk_remainder == "short" else 1
+    return unfed if remainder == "short" else 1

@@ -1,4 +1,7 @@
-"""A row's text as it grows, and its stop strings. Each token costs the same however long the text is."""
+"""The detokenizer: a row's text as it grows, and its stop strings.
+
+Each token costs the same, however long the text is.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,14 +12,14 @@ PATIENCE = 12  # tokens; bytes that have made no character by then never will
 
 
 @dataclass
-class Text:
+class Detokenizer:
     tokenizer: Any = None
     special_ids: frozenset[int] = frozenset()
     stops: Sequence[str] = ()
     text: str = ""  # what is certain to stay
     stopped: bool = False
-    # Characters that may yet turn out to begin a stop, each with whether it is shown. Special tokens are not
-    # shown, but can be stops.
+    # Characters that may yet turn out to begin a stop, each with whether it is shown. Special
+    # tokens are not shown, but can be stops.
     held: list[tuple[str, bool]] = field(default_factory=list)
     # A token's text depends on its neighbours, so the last few are decoded together.
     recent: list[int] = field(default_factory=list)
@@ -24,7 +27,7 @@ class Text:
     taken: int = 0  # how many of their characters have been read
 
     def follow(self, prompt: list[int]) -> None:
-        """Start after `prompt`: without it, SentencePiece would drop the completion's first space."""
+        """Start after `prompt`: without it, SentencePiece would drop the reply's first space."""
         ordinary = [token for token in prompt[-2 * PATIENCE :] if token not in self.special_ids]
         tails = (ordinary[-length:] for length in range(1, PATIENCE))
         self._restart(next((tail for tail in tails if UNFINISHED not in self._decode(tail)), []))
@@ -57,7 +60,7 @@ class Text:
             self.text += self._decode(self.recent)[self.taken :]
             self._restart([])
 
-    def copy(self) -> "Text":
+    def copy(self) -> "Detokenizer":
         return replace(self, held=self.held.copy(), recent=self.recent.copy())
 
     def _read(self, token: int) -> str:
@@ -79,8 +82,6 @@ class Text:
         del self.held[:count]
 
     def _decode(self, ids: list[int]) -> str:
-        return (
-            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            if ids and self.tokenizer
-            else ""
-        )
+        if not ids or not self.tokenizer:
+            return ""
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

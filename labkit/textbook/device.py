@@ -13,27 +13,27 @@ def put(
     device: torch.device,
     dtype: torch.dtype = torch.long,
 ) -> torch.Tensor:
-    """The host's numbers as a tensor on `device`. A blocking copy would make the host wait for a GPU."""
+    """The host's numbers as a tensor on `device`. A blocking copy would wait for a GPU."""
     return torch.as_tensor(values, dtype=dtype, device="cpu").to(
         device, non_blocking=device.type == "cuda"
     )
 
 
 def read_back(tokens: torch.Tensor, *numbers: torch.Tensor) -> list[tuple[Any, ...]]:
-    """Ids and float32 numbers of one shape -> (id, number, ...) for each place, with one wait for the device."""
+    """Ids and float32 numbers of one shape -> (id, number, ...) for each place, in one wait."""
     words = [tokens.int(), *(each.view(torch.int32) for each in numbers)]
     ids, *bits = torch.stack(words).flatten(1).tolist()
     return list(zip(ids, *np.array(bits, np.int32).view(np.float32).tolist(), strict=True))
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait for queued work: a GPU call returns long before it is done, so a clock alone would lie."""
+    """Wait for queued work. A GPU call returns before it is done, so a clock alone would lie."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def is_ampere(device: torch.device) -> bool:
-    """An A100's generation or a newer one, which has bfloat16 and FlashAttention. Colab's T4 is older."""
+    """An A100 or newer, which has bfloat16 and FlashAttention. Colab's T4 is older."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 import torch
 
 from labkit.textbook.device import read_back
-from labkit.textbook.passes import Pass, Runner
-from labkit.textbook.row import Choice, Feed, Row, Spot
+from labkit.textbook.passes import ModelRunner, Pass
+from labkit.textbook.row import Choice, Feed, Row, SamplePoint
 from labkit.textbook.sampling import Sampler
 from labkit.textbook.scheduler import Scheduler
 from labkit.textbook.speculation.draft_lengths import DraftLengths
@@ -36,7 +36,7 @@ class Listener:
         """The row has one more."""
 
     def leave(self, row: Row) -> None:
-        """The row has finished, and is about to lose its lane."""
+        """The row has finished, and is about to lose its slot table."""
 
     def stepped(self) -> None:
         """A step is over."""
@@ -53,7 +53,7 @@ class Parts:
     """All that the loop works with. foundation/request/parts.py builds them."""
 
     scheduler: Scheduler
-    target: Runner
+    target: ModelRunner
     sampler: Sampler | None  # None for plain greedy decoding
     speculation: Speculation | None
     listeners: Sequence[Listener]
@@ -86,8 +86,8 @@ class Engine:
         draft_passes = self.propose(list(counts))
         rows = self.target.layout.order({row: counts[row] + len(row.draft) for row in counts})
         feeds = [row.next_feed(counts[row]) for row in rows]
-        logits = self.target.run(feeds, [row.lane for row in rows])  # [spots, vocabulary]
-        choices = self.choose(spots_of(rows, feeds), logits)
+        logits = self.target.run(feeds, [row.slot_table for row in rows])  # [points, vocabulary]
+        choices = self.choose(points_of(rows, feeds), logits)
         self.target.stop_the_clock()
         self.accept(rows, feeds, choices)
         self.learn_from(draft_passes)
@@ -115,15 +115,15 @@ class Engine:
         self.speculation.drafter.propose([row for row in rows if row.draft_length])
         return self.target.trace[passes_before:]
 
-    def choose(self, spots: list[Spot], logits: torch.Tensor) -> list[Choice]:
-        """The target's token at each spot: after a row's newest token, and after each guess."""
-        if not spots:
+    def choose(self, points: list[SamplePoint], logits: torch.Tensor) -> list[Choice]:
+        """The target's token at each point: after a row's newest token, and after each guess."""
+        if not points:
             return []
         logits = logits.float()
         logprobs = logits.log_softmax(-1)
         if self.sampler:
-            scores = self.sampler.process(spots, logits)
-            tokens = self.sampler.choose(spots, scores)[:, None]
+            scores = self.sampler.process(points, logits)
+            tokens = self.sampler.choose(points, scores)[:, None]
             # If every token is banned there is no true choice. NaN tells `emit` so.
             allowed = scores.gather(1, tokens) > -math.inf
             chosen = logprobs.gather(1, tokens).where(allowed, math.nan)
@@ -146,7 +146,7 @@ class Engine:
                     break  # later choices followed a wrong guess, so they mean nothing
                 feed.accepted += 1
             first += feed.logits
-            row.lane.cached = feed.end
+            row.slot_table.cached = feed.end
             if row.draft_length:
                 self.roll_back(row, feed)
 
@@ -159,7 +159,7 @@ class Engine:
 
     def roll_back(self, row: Row, feed: Feed) -> None:
         """Drop the keys of rejected guesses. The newest token has none yet: it is fed next."""
-        self.store.truncate(row.lane, len(row.tokens) - 1)
+        self.store.truncate(row.slot_table, len(row.tokens) - 1)
         row.draft_length, row.draft, row.draft_probs = 0, [], []
 
     def learn_from(self, draft_passes: list[Pass]) -> None:
@@ -174,12 +174,12 @@ class Engine:
             if self.speculation:
                 self.speculation.drafter.forget(row)
             self.scheduler.remove(row)
-        self.store.tidy()
+        self.store.compact()
         for listener in self.listeners:
             listener.stepped()
 
 
-def spots_of(rows: list[Row], feeds: list[Feed]) -> list[Spot]:
+def points_of(rows: list[Row], feeds: list[Feed]) -> list[SamplePoint]:
     """One for each line of the pass's logits."""
     pairs = zip(rows, feeds, strict=True)
-    return [Spot(row, drafted) for row, feed in pairs for drafted in range(feed.logits)]
+    return [SamplePoint(row, drafted) for row, feed in pairs for drafted in range(feed.logits)]

@@ -7,11 +7,11 @@ picture of a pass cannot differ from what ran.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 
-from labkit.textbook.caches.store import SHARED_ROW, Lane, Pool, Slots, Store
+from labkit.textbook.caches.store import SHARED_ROW, Pool, Slots, SlotTable, Store
 from labkit.textbook.device import Clock
 from labkit.textbook.row import Feed, Row
 
@@ -141,7 +141,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PassInputs:
     """What the model needs for a pass, besides its input_ids and position_ids."""
 
     new_slots: torch.Tensor  # [fed tokens]: where each layer writes their keys and values
@@ -164,61 +164,63 @@ class Layout(ABC):
     def arrange(self, feeds: list[Feed], role: str) -> Pass: ...
 
     @abstractmethod
-    def inputs(self, step: Pass, lanes: list[Lane], pool: Pool) -> Inputs: ...
+    def inputs(self, pass_: Pass, tables: list[SlotTable], pool: Pool) -> PassInputs: ...
 
 
-class Decoder(Protocol):
-    """A model, as the engine sees it. The real one is in foundation/models/call.py."""
+@dataclass(eq=False)
+class ModelRunner(ABC):
+    """Runs the passes of one model, and records them. See foundation/models/runner.py."""
 
-    def forward(self, step: Pass, lanes: list[Lane], layout: Layout) -> torch.Tensor:
-        """Returns logits [spots, vocabulary], feed by feed. In outline, it does this:
+    role: str  # "target" or "draft"
+    layout: Layout
+    store: Store
+    trace: list[Pass]  # the target and the draft write into the same one
+    clock: Clock
+    map_memory: bool
 
-        inputs = layout.inputs(step, lanes, pool)
-        states = embed(step.input_ids)
+    @abstractmethod
+    def forward(self, pass_: Pass, tables: list[SlotTable]) -> torch.Tensor:
+        """Call the model. In outline:
+
+        inputs = layout.inputs(pass_, tables, pool)
+        states = embed(pass_.input_ids)
         for each layer:
-            queries, keys, values = project(states, step.position_ids)
+            queries, keys, values = project(states, pass_.position_ids)
             pool.write(layer, inputs.new_slots, keys, values)
             states = feed_forward(states + inputs.attention(layer, queries, ...))
         return predict(states[inputs.logit_columns])
         """
 
+    @abstractmethod
+    def cache_bytes(self) -> int: ...
+
     def pass_key(self, row: Row, count: int) -> Hashable:
         """Only feeds with the same key can share a pass. For most models, all can."""
-
-    def measure(self, step: Pass) -> None:
-        """Note the size of the cache in `step`."""
-
-
-@dataclass(frozen=True)
-class Runner:
-    """Runs the passes of one model, and records them."""
-
-    role: str  # "target" or "draft"
-    decoder: Decoder
-    layout: Layout
-    store: Store
-    trace: list[Pass]  # the target and the draft write into the same one
-    clock: Clock
+        return None
 
     def one_pass_of(self, counts: dict[Row, int]) -> dict[Row, int]:
         """The first row, and those that can share its pass. The others wait for the next pass."""
-        keys = {row: self.decoder.pass_key(row, count) for row, count in counts.items()}
+        keys = {row: self.pass_key(row, count) for row, count in counts.items()}
         first = next(iter(keys.values()), None)
         return {row: count for row, count in counts.items() if keys[row] == first}
 
-    def run(self, feeds: list[Feed], lanes: list[Lane]) -> torch.Tensor:
-        """Feed the tokens. Returns logits [spots, vocabulary], feed by feed."""
-        step = self.layout.arrange(feeds, self.role)
-        step.started = self.clock.now()
-        for feed, lane in zip(feeds, lanes, strict=True):
-            if (missing := feed.end - len(lane)) > 0:
-                self.store.extend(lane, missing)
-        logits = self.decoder.forward(step, lanes, self.layout)
-        self.trace.append(step)
+    def run(self, feeds: list[Feed], tables: list[SlotTable]) -> torch.Tensor:
+        """Feed the tokens. Returns logits [points, vocabulary], feed by feed."""
+        pass_ = self.layout.arrange(feeds, self.role)
+        pass_.started = self.clock.now()
+        for feed, table in zip(feeds, tables, strict=True):
+            if (missing := feed.end - len(table)) > 0:
+                self.store.extend(table, missing)
+        logits = self.forward(pass_, tables)
+        self.trace.append(pass_)
         return logits
 
     def stop_the_clock(self) -> None:
         """Call this once the tokens have been read. Until then, a GPU may still be at work."""
-        step = self.trace[-1]
-        step.seconds = self.clock.now() - step.started
-        self.decoder.measure(step)
+        pass_ = self.trace[-1]
+        pass_.seconds = self.clock.now() - pass_.started
+        pass_.cache_bytes = self.cache_bytes()
+        pass_.cache_tokens = self.store.used
+        pass_.cache_free = self.store.capacity - pass_.cache_tokens
+        if self.map_memory:
+            pass_.memory_map = self.store.memory_map()

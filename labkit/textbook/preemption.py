@@ -24,7 +24,7 @@ class PreemptingScheduler(Scheduler):
                 len(row.tokens) if row.is_prefix else min(len(row.tokens) + 1, row.slots_needed)
             )
             inherited = len(row.parent.tokens) if row.parent else 0
-            needed += self.store.cost(row.lane, length - max(len(row.lane), inherited))
+            needed += self.store.cost(row.slot_table, length - max(len(row.slot_table), inherited))
         return needed <= self.store.room
 
     def next_pass(self) -> dict[Row, int]:
@@ -46,17 +46,19 @@ class PreemptingScheduler(Scheduler):
         spent = [prefix for prefix in self.prefixes if prefix not in awaited]
         for prefix in spent:
             self.close(prefix)
-        self.store.tidy()
+        self.store.compact()
         return bool(spent)
 
     def cost(self, counts: dict[Row, int]) -> int:
-        return sum(self.store.cost(row.lane, n + row.draft_length) for row, n in counts.items())
+        return sum(
+            self.store.cost(row.slot_table, n + row.draft_length) for row, n in counts.items()
+        )
 
     def preempt(self, row: Row) -> None:
         if row.finish_reason:  # it was only idling
             self.remove(row)
         else:
-            if row.lane.cached:  # or else it has lost nothing
+            if row.slot_table.cached:  # or else it has lost nothing
                 self.preempted.append(row.index)
             self.running.remove(row)
             self.close(row)
@@ -64,7 +66,7 @@ class PreemptingScheduler(Scheduler):
             self.preemptions += 1
             # The later it is preempted, the older it is, and the sooner it comes back.
             heapq.heappush(self.waiting, (PREEMPTED, -self.preemptions, row.index, row))
-        self.store.tidy()
+        self.store.compact()
 
     def what_fits(self, counts: dict[Row, int]) -> dict[Row, int]:
         """A sliding cache holds less than a whole row, so a lone row may have to feed in pieces."""

@@ -29,6 +29,11 @@ class Node(Row):
     children: dict[int, "Node"] = field(default_factory=dict)  # by the first token that each adds
     users: int = 0  # rows that still need it
 
+    @property
+    def start(self) -> int:
+        """Where the tokens begin that it adds to its parent."""
+        return len(self.parent.tokens) if self.parent else 0
+
 
 class PrefixTree:
     def __init__(self) -> None:

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import torch
 
-from labkit.textbook.caches.store import SHARED_ROW, Lane
-from labkit.textbook.detokenizer import Text
+from labkit.textbook.caches.store import SHARED_ROW, SlotTable
+from labkit.textbook.detokenizer import Detokenizer
 
 # (history [1, length], scores [1, vocabulary]) -> scores, as in transformers
 Processor = Callable[..., torch.Tensor]
@@ -99,10 +99,10 @@ class Row:
     shared: int = 0  # how many tokens that saves it
 
     # How far it has come.
-    lane: Lane = field(default_factory=lambda: Lane(SHARED_ROW))
+    slot_table: SlotTable = field(default_factory=lambda: SlotTable(SHARED_ROW))
     output: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    text: Text = field(default_factory=Text)
+    detokenizer: Detokenizer = field(default_factory=Detokenizer)
     finish_reason: str | None = None
     was_preempted: bool = False
     score: float = 0.0  # of a beam
@@ -124,7 +124,11 @@ class Row:
     @property
     def recomputing(self) -> bool:
         """A preempted row first gets back to where it was: all cached but its newest token."""
-        return self.was_preempted and self.lane.cached < len(self.tokens) - 1 and bool(self.output)
+        return (
+            self.was_preempted
+            and self.slot_table.cached < len(self.tokens) - 1
+            and bool(self.output)
+        )
 
     @property
     def to_feed(self) -> int:
@@ -135,7 +139,7 @@ class Row:
 
     @property
     def unfed(self) -> int:
-        missing = self.to_feed - self.lane.cached
+        missing = self.to_feed - self.slot_table.cached
         # A finished row that has to stay in its batch idles by repeating its last pass.
         return max(missing, 1) if self.finish_reason else missing
 
@@ -171,13 +175,13 @@ class Row:
         self.logprobs.append(choice.logprob)
         self.tokens.append(choice.token)
         self.output.append(choice.token)
-        self.text.add(choice.token)
+        self.detokenizer.add(choice.token)
         if choice.token in self.eos_ids:
             self.finish("eos")
         elif (
-            self.text.stopped
+            self.detokenizer.stopped
             or self.stop_when
-            and self.stop_when(self.output.copy(), self.text.so_far)
+            and self.stop_when(self.output.copy(), self.detokenizer.so_far)
         ):
             self.finish("stop")
         elif len(self.output) == self.limit:
@@ -185,11 +189,20 @@ class Row:
 
     def finish(self, reason: str) -> None:
         self.finish_reason = reason
-        self.text.finish()
+        self.detokenizer.finish()
 
 
-class Spot(NamedTuple):
+class SamplePoint(NamedTuple):
     """A place where a token is chosen: after a row's tokens and `drafted` of its guesses."""
 
     row: Row
     drafted: int
+
+    @property
+    def history(self) -> list[int]:
+        return self.row.tokens + self.row.draft[: self.drafted]
+
+    @property
+    def guess(self) -> int | None:
+        """The drafted token that is checked here. After the last one, there is none."""
+        return self.row.draft[self.drafted] if self.drafted < len(self.row.draft) else None

@@ -1,76 +1,106 @@
 """Sampling: draw each token at random, by the model's probabilities, instead of taking the best.
 
-A seeded row gets the same tokens in any batch, because its random numbers depend only on its seed
-and on how far it has come. They come from the CPU, since a GPU's generator gives other numbers for
-the same seed. Logits processors, which edit the scores first, see the row's own history and no
-pads.
+All the tokens of a pass are drawn at once, so a GPU launches no more kernels for many rows than for
+one. A seeded row still gets the same tokens in any batch, because its random numbers depend only on
+its seed and on how far it has come. Logits processors, which edit the scores first, see the row's
+own history and no pads.
 """
 
 import hashlib
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from labkit.textbook.device import put
-from labkit.textbook.row import Processor, Spot
+from labkit.textbook.row import Processor, SamplePoint
+
+# (points, scores [points, vocabulary]) -> scores
+BatchProcessor = Callable[[list[SamplePoint], torch.Tensor], torch.Tensor]
+
+LEVELS = 2**31 - 1  # between 0 and 1, in the random numbers that a device makes
 
 
+@dataclass(frozen=True)
 class Sampler:
-    def __init__(self, filters: Sequence[Processor]) -> None:
-        self.filters = filters  # top-k and top-p, which cut the unlikely tokens off
+    processors: Sequence[BatchProcessor] = ()  # for all rows, such as the repetition penalty
+    filters: Sequence[Processor] = ()  # top-k and top-p, which cut the unlikely tokens off
+    seeded: bool = False
 
-    def process(self, spots: list[Spot], scores: torch.Tensor, skip: int = 0) -> torch.Tensor:
-        """scores [spots, vocabulary] -> the same, after each row's processors from `skip` on."""
-        if not any(spot.row.processors[skip:] for spot in spots):
-            return scores
-        processed = scores.clone()
-        for index, (row, drafted) in enumerate(spots):
-            if row.finish_reason:
-                continue
-            history = put([row.tokens + row.draft[:drafted]], scores.device)
-            for processor in row.processors[skip:]:
-                processed[index : index + 1] = processor(history, processed[index : index + 1])
-        return processed
+    def process(self, points: list[SamplePoint], scores: torch.Tensor) -> torch.Tensor:
+        """scores [points, vocabulary] -> the same, after our processors and each row's own."""
+        for batch_processor in self.processors:
+            scores = batch_processor(points, scores)
+        if any(point.row.processors for point in points):
+            scores = scores.clone()
+        for index, point in enumerate(points):
+            if point.row.processors and not point.row.finish_reason:
+                history = put([point.history], scores.device)
+                for processor in point.row.processors:
+                    scores[index : index + 1] = processor(history, scores[index : index + 1])
+        return scores
 
-    def choose(self, spots: list[Spot], scores: torch.Tensor) -> torch.Tensor:
-        """scores [spots, vocabulary] -> tokens [spots]. A temperature of 0 takes the best."""
-        tokens = scores.max(-1).indices
-        for index, spot in enumerate(spots):
-            if spot.row.temperature:
-                tokens[index] = self.sample(spot, self.probabilities(spot, scores[index]))
-        return tokens
+    def choose(self, points: list[SamplePoint], scores: torch.Tensor) -> torch.Tensor:
+        """scores [points, vocabulary] -> tokens [points]. A temperature of 0 takes the best."""
+        best = scores.max(-1).indices
+        samples = [point.row.temperature > 0 for point in points]
+        if not any(samples):
+            return best
+        drawn = self.sample(points, self.probabilities(points, scores))
+        return torch.where(put(samples, scores.device, torch.bool), drawn, best)
 
-    def probabilities(self, spot: Spot, scores: torch.Tensor) -> torch.Tensor:
-        """[vocabulary] -> [vocabulary]"""
-        scores = (scores - scores.max())[None] / spot.row.temperature
+    def probabilities(self, points: list[SamplePoint], scores: torch.Tensor) -> torch.Tensor:
+        """[points, vocabulary] -> [points, vocabulary]"""
+        temperatures = [[point.row.temperature or 1.0] for point in points]
+        scores = scores - scores.amax(-1, keepdim=True)  # so that the division cannot overflow
+        scores /= put(temperatures, scores.device, torch.float32)
         for keep_the_best in self.filters:
             scores = keep_the_best(None, scores)
-        return scores[0].softmax(-1)
+        return scores.softmax(-1)
 
-    def sample(self, spot: Spot, probabilities: torch.Tensor) -> torch.Tensor:
-        return draw(probabilities, randomness(spot, "target"))
+    def sample(self, points: list[SamplePoint], probabilities: torch.Tensor) -> torch.Tensor:
+        _, noise = self.uniform(points, "target", probabilities)
+        return draw(probabilities, noise)
+
+    def uniform(
+        self, points: list[SamplePoint], model: str, like: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Random numbers from 0 to 1: [points] to check a guess with, and [points, vocabulary].
+
+        No token's number may be 0, or it would win with any weight. In float32, 1 in 17 million is.
+        """
+        vocabulary = like.shape[1]
+        if not self.seeded:  # nobody can ask for these again, so the device makes them all at once
+            random = torch.Generator(like.device).manual_seed(secrets.randbits(63))
+            shape = len(points), 1 + vocabulary
+            levels = torch.empty(shape, dtype=torch.int32, device=like.device)
+            numbers = levels.random_(1, LEVELS, generator=random) / LEVELS
+            return numbers[:, 0], numbers[:, 1:]
+        # A GPU's generator gives other numbers for the same seed, so these come from the CPU.
+        numbers = torch.zeros(len(points), 1 + vocabulary, device="cpu")
+        for line, point in zip(numbers, points, strict=True):
+            if point.row.temperature:
+                random = torch.Generator("cpu").manual_seed(seed_of(point, model))
+                if point.guess is not None:
+                    line[0] = torch.rand((), generator=random, device="cpu")
+                line[1:] = torch.rand(
+                    vocabulary, generator=random, dtype=torch.double, device="cpu"
+                )
+        numbers = put(numbers, like.device, torch.float32)
+        return numbers[:, 0], numbers[:, 1:]
 
 
-def draw(weights: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-    """weights [vocabulary] -> a token, with a chance in proportion to its weight."""
-    return race(weights, put(uniform(len(weights), random), weights.device, torch.float32))
+def draw(weights: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """Both [points, vocabulary] -> tokens [points], each with a chance in proportion to its weight.
 
-
-def race(weights: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
-    """Each token gets a random time, divided by its weight. Rounding rarely changes the winner."""
-    times = -torch.log1p(-chances)  # from uniform numbers to exponential ones
+    It is a race: a token gets a random time, divided by its weight, and the quickest one wins.
+    Rounding rarely changes the winner.
+    """
+    times = -torch.log1p(-noise)  # from uniform numbers to exponential ones
     return (weights / times.clamp(1e-30, 1e2)).argmax(-1)
 
 
-def uniform(count: int, random: torch.Generator) -> torch.Tensor:
-    """In float32, one in 17 million would be 0, and its token would win with any weight."""
-    return torch.rand(count, generator=random, dtype=torch.float64, device=random.device)
-
-
-def randomness(spot: Spot, purpose: str) -> torch.Generator:
-    return torch.Generator("cpu").manual_seed(seed_of(spot, purpose))
-
-
-def seed_of(spot: Spot, purpose: str) -> int:
-    key = f"{spot.row.seed} {len(spot.row.output) + spot.drafted} {purpose}"
+def seed_of(point: SamplePoint, model: str) -> int:
+    key = f"{point.row.seed} {len(point.row.output) + point.drafted} {model}"
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())

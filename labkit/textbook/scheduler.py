@@ -25,7 +25,7 @@ PREEMPTED, NEW = 0, 1  # in the queue, a row that has run before goes first
 
 
 @dataclass(frozen=True)
-class Rules:
+class SchedulerConfig:
     order: Callable[[Row], Any]  # among the waiting rows, the one with the lowest value goes first
     max_rows: int
     token_budget: float  # bounds rows × the largest row's size
@@ -38,14 +38,16 @@ class Rules:
 
 
 class Scheduler:
-    def __init__(self, rows: list[Row], rules: Rules, store: Store, clock: Clock) -> None:
-        self.rules = rules
+    def __init__(
+        self, rows: list[Row], config: SchedulerConfig, store: Store, clock: Clock
+    ) -> None:
+        self.config = config
         self.store = store
         self.clock = clock
         self.arriving = deque(sorted(rows, key=lambda row: row.arrival))
         self.waiting: list[tuple[int, Any, int, Row]] = []  # a heap, with the next to start on top
         self.running: list[Row] = []
-        self.prefixes: list[Row] = []  # the shared prefixes that have a lane
+        self.prefixes: list[Row] = []  # the shared prefixes that have a slot table
         self.blocked: list[Row] = []  # rows and prefixes whose own prefix is still being computed
         self.preemptions = 0  # see preemption.py
         self.preempted: list[int] = []  # row numbers, until the trace has noted them
@@ -57,10 +59,10 @@ class Scheduler:
     def admit(self) -> list[Row]:
         """Let waiting rows in while they fit. Returns the rows and prefixes that can now begin."""
         self.receive()
-        batch_is_open = self.rules.continuous or not self.running
+        batch_is_open = self.config.continuous or not self.running
         while batch_is_open and self.waiting and self.has_room_for(self.waiting[0][-1]):
             row = heapq.heappop(self.waiting)[-1]
-            self.open_lanes(row)
+            self.open_tables(row)
         return self.unblock()
 
     def receive(self) -> None:
@@ -69,19 +71,19 @@ class Scheduler:
         now = self.clock.now()
         while self.arriving and self.arriving[0].arrival <= now:
             row = self.arriving.popleft()
-            heapq.heappush(self.waiting, (NEW, self.rules.order(row), row.index, row))
+            heapq.heappush(self.waiting, (NEW, self.config.order(row), row.index, row))
 
     def has_room_for(self, row: Row) -> bool:
         if self.running:  # a row that has the engine to itself may break the rules of a batch
             prompts = 1 + len({other.index for other in self.running})  # beams share a row number
-            if prompts > self.rules.max_rows:
+            if prompts > self.config.max_rows:
                 return False
             largest = max(row.size, *(other.size for other in self.running))
-            if prompts * largest > self.rules.token_budget:
+            if prompts * largest > self.config.token_budget:
                 return False
-            if self.rules.equal_lengths and row.prompt_length != self.running[0].prompt_length:
+            if self.config.equal_lengths and row.prompt_length != self.running[0].prompt_length:
                 return False
-        while not self.fits(self.lanes_to_open(row)):
+        while not self.fits(self.tables_to_open(row)):
             if not self.drop_a_prefix(keep=[*self.running, row] if self.running else []):
                 return False
         return True
@@ -95,12 +97,12 @@ class Scheduler:
         for prefix in reversed(self.prefixes):
             if prefix not in needed:
                 self.close(prefix)
-                self.store.tidy()
+                self.store.compact()
                 return True
         return False
 
-    def lanes_to_open(self, row: Row) -> list[Row]:
-        """Those of its prefixes that have no lane yet, shortest first, and then the row."""
+    def tables_to_open(self, row: Row) -> list[Row]:
+        """Those of its prefixes that have no slot table yet, shortest first, and then the row."""
         missing = [row]
         for prefix in prefixes_of(row):
             if prefix in self.prefixes:
@@ -108,9 +110,9 @@ class Scheduler:
             missing.insert(0, prefix)
         return missing
 
-    def open_lanes(self, row: Row) -> None:
-        for each in self.lanes_to_open(row):
-            each.lane = self.store.open(each.index, each.reserved)
+    def open_tables(self, row: Row) -> None:
+        for each in self.tables_to_open(row):
+            each.slot_table = self.store.open(each.index, each.reserved)
             self.blocked.append(each)
             if each.is_prefix:
                 self.prefixes.append(each)
@@ -124,7 +126,7 @@ class Scheduler:
             if prefix is None:
                 beginning.append(row)
             elif prefix.unfed == 0:
-                self.store.share(row.lane, prefix.lane)
+                self.store.share(row.slot_table, prefix.slot_table)
                 beginning.append(row)
         self.blocked = [row for row in self.blocked if row not in beginning]
         return beginning
@@ -135,7 +137,7 @@ class Scheduler:
         prefixes = [row for row in self.prefixes if row.unfed and row not in self.blocked]
         prompts = [row for row in ready if not row.decoding]
         decoding = {row: row.unfed for row in ready if row.decoding}
-        if self.rules.continuous:
+        if self.config.continuous:
             return decoding | self.prefill(prefixes + prompts)
         # One phase at a time: the prefixes, then the prompts, then decoding.
         if prefixes:
@@ -145,36 +147,38 @@ class Scheduler:
     def prefill(self, rows: list[Row]) -> dict[Row, int]:
         """The first of these rows, and as many more as fit into one pass."""
         counts: dict[Row, int] = {}
-        room = self.rules.pass_tokens
+        room = self.config.pass_tokens
         for row in rows:
-            count = chunk(row.unfed, self.rules)
+            count = self.next_chunk(row.unfed)
             if counts and count > room:
                 break
             counts[row] = count
             room -= count
         return counts
 
+    def next_chunk(self, unfed: int) -> int:
+        return chunk(unfed, self.config.chunk_size, self.config.chunk_remainder)
+
     def leaving(self) -> list[Row]:
         """The finished rows, unless they have to idle until their batch ends."""
         finished = [row for row in self.running if row.finish_reason]
         batch_is_over = len(finished) == len(self.running)
-        place_is_wanted = self.rules.continuous and (self.waiting or self.arriving)
-        if self.rules.drop_finished or batch_is_over or place_is_wanted:
+        place_is_wanted = self.config.continuous and (self.waiting or self.arriving)
+        if self.config.drop_finished or batch_is_over or place_is_wanted:
             return finished
         return []
 
     def remove(self, row: Row) -> None:
         self.running.remove(row)
         self.close(row)
-        if all(
-            other.index != row.index for other in self.running
-        ):  # or another beam is still there
-            for prefix in release(row):
-                if prefix in self.prefixes:
-                    self.close(prefix)
+        if any(other.index == row.index for other in self.running):
+            return  # another beam still needs the prefixes
+        for prefix in release(row):
+            if prefix in self.prefixes:
+                self.close(prefix)
 
     def close(self, row: Row) -> None:
-        self.store.release(row.lane)
+        self.store.release(row.slot_table)
         if row in self.prefixes:
             self.prefixes.remove(row)
         if row in self.blocked:

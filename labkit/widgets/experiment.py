@@ -5,7 +5,7 @@ from typing import Any
 
 from labkit.data.task import Task
 from labkit.foundation.models.model import Model
-from labkit.foundation.request.options import Options
+from labkit.foundation.options import Options
 from labkit.foundation.results.run import Run
 from labkit.foundation.typecheck import typed
 from labkit.plots.comparison import DEFAULT, draw_comparison, latest

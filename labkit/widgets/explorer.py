@@ -57,8 +57,8 @@ class PassExplorer(Panel):
             self.row.options = [("any", -1), *((str(n), n) for n in range(min(len(run.texts), 200)))]
             self.row.value = row if row < len(run.texts) else -1
             self.arrive(subject)
-        step = run.trace[self.slider.value]
-        self.row.disabled = len(step.feeds) <= (self.packed_masks if step.packed else 1)  # all are in view already
+        pass_ = run.trace[self.slider.value]
+        self.row.disabled = len(pass_.feeds) <= (self.packed_masks if pass_.packed else 1)  # all are in view already
         return self.picture(subject, self.slider.value, None if self.row.value < 0 else self.row.value)
 
     def arrive(self, subject: Any) -> None:

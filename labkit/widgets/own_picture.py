@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets as ui
 
-from labkit.foundation.inputs.image_files import read_image
+from labkit.foundation.inputs.image_cache import read_image
 from labkit.foundation.models.model import Model
 from labkit.foundation.results.run import Run
 from labkit.plots.style import Picture
@@ -35,7 +35,7 @@ class OwnPicture(Trial):
         model, image = with_tiles(self.model, tiles_across), read_image(source, name)
         run = generate(model, [ask(image, question)], max_new_tokens=48)
         picture, tiles = draw_tiles(model, image)
-        encoding = sum(step.seconds for step in run.trace.of("encoder"))
+        encoding = sum(pass_.seconds for pass_ in run.trace.of("encoder"))
         cut = " […]" if run.finish_reasons[0] == "length" else ""
         times = f"{run.seconds:.1f} s, of which the encoder took {encoding:.1f} s."
         return picture, f"{name}: {run.texts[0].strip()}{cut}\n{times}\n{tiles}"

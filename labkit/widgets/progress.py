@@ -10,9 +10,9 @@ import ipywidgets as ui
 
 from labkit.errors import LabkitError
 from labkit.foundation.models.model import Model
+from labkit.foundation.options import parse
 from labkit.foundation.request.generate import make_engine, run_job
 from labkit.foundation.request.job import Job
-from labkit.foundation.request.options import parse
 from labkit.foundation.results.run import Run
 from labkit.textbook.loop import Engine, Listener
 from labkit.textbook.row import Row
@@ -112,5 +112,5 @@ class Gauge(Listener):
 
 
 def _share(row: Row) -> float:
-    read = 1 if row.output else row.lane.cached / row.prompt_length
+    read = 1 if row.output else row.slot_table.cached / row.prompt_length
     return (read + len(row.output)) / (1 + row.limit)

@@ -9,15 +9,15 @@ import ipywidgets as ui
 from labkit.errors import LabkitError
 from labkit.foundation.kernels.choice import can_run
 from labkit.foundation.models.model import Model
-from labkit.foundation.request.option_help import LINES
-from labkit.foundation.request.option_values import CHOICES
-from labkit.foundation.request.options import Options, parse
+from labkit.foundation.options import OPTIONS, Options, parse
 from labkit.foundation.request.refusals import check_model
 from labkit.widgets.controls import RED, as_error, as_note, control, flow, tabs
 from labkit.widgets.switches import GROUPS, PRESETS
 
 YOUR_OWN = "your own"
-HINTS = LINES | {"stop": r"A string that ends a reply. \n is a line break; none for no stop."}
+HINTS = {name: option.line for name, option in OPTIONS.items()} | {
+    "stop": r"A string that ends a reply. \n is a line break; none for no stop."
+}
 
 
 class Switchboard:
@@ -80,7 +80,10 @@ class Switchboard:
 
     def _offer_kernels(self, model: Model) -> None:
         """Which of them run depends on the device, the dtype and the system."""
-        menu, kernels = self.controls["kernel"], [name for name in CHOICES["kernel"] if can_run(model, name)]
+        menu, kernels = (
+            self.controls["kernel"],
+            [name for name in OPTIONS["kernel"].values.choices if can_run(model, name)],
+        )
         if kernels != [value for _, value in menu.options]:
             self.settling, chosen = True, menu.value
             menu.options = [(name, name) for name in kernels]

@@ -2,63 +2,50 @@
 
 from typing import Any, NamedTuple
 
-from labkit.foundation.request.option_values import CHOICES
+from labkit.foundation.options import OPTIONS, OTHER, Options
 
-
-def _menu(*values: Any, unset: str = "auto") -> dict[str, Any]:
-    names = {True: "on", False: "off"}
-    return {unset: None} | {names[v] if isinstance(v, bool) else str(v): v for v in values}
-
-
-GROUPS: dict[str, dict[str, Any]] = {
-    "Main switches": {
-        "layout": _menu(*CHOICES["layout"]),
-        "share_prefix": _menu(True, False),
-        "max_rows": _menu(1, 2, 4, 8, 32, 128),
-        "cache": _menu(*CHOICES["cache"]),
-        "draft": _menu("lookup", "model", unset="off"),
-        "max_new_tokens": _menu(5, 16, 64, 256, unset="the prompts' own"),
-    },
-    "Batching": {
-        "continuous": _menu(True, False),
-        "drop_finished": True,
-        "sort": True,
-        "order": _menu(*CHOICES["order"]),
-        "token_budget": _menu(512, 2048, 8192, 32768),
-        "pass_tokens": _menu(128, 512, 4096),
-        "chunk_size": _menu(8, 32, 128, 512, unset="off"),
-        "chunk_remainder": list(CHOICES["chunk_remainder"]),
-    },
-    "Memory": {
-        "memory_limit": {"none": None, "10 MB": 10**7, "30 MB": 3 * 10**7, "100 MB": 10**8, "1 GB": 10**9},
-        "cache_capacity": _menu(256, 1024, 4096),
-        "block_size": [16, 4, 64],
-        "cache_bits": [8, 4],
-        "window": _menu(16, 64, 256, unset="off"),
-        "sink_tokens": [0, 1, 4],
-    },
-    "Choosing tokens": {
-        "stop": "",
-        "temperature": _menu(0.5, 1.0, 1.5, unset="off"),
-        "top_k": _menu(5, 50, unset="off"),
-        "top_p": _menu(0.5, 0.9, unset="off"),
-        "repetition_penalty": _menu(1.2, 1.5, unset="off"),
-        "seed": _menu(0, 1, 2, unset="a new one"),
-        "num_beams": [1, 2, 4],
-        "length_penalty": [1.0, 0.0, 2.0],
-    },
-    "Speculation": {
-        "draft_tokens": _menu(1, 2, 4, 8),
-        "draft_schedule": _menu(*CHOICES["draft_schedule"]),
-        "share_encoder": True,
-    },
-    "Hardware": {
-        "kernel": list(CHOICES["kernel"]),
-        "compile": False,
-        "tuned_for": _menu(*CHOICES["tuned_for"], unset="this device"),
-        "cuda_graphs": False,
-    },
+MAIN = ("layout", "share_prefix", "max_rows", "cache", "draft", "max_new_tokens")
+# What to offer of the options that have no list of choices. A menu begins with the default.
+EXAMPLES: dict[str, Any] = {
+    "max_new_tokens": (5, 16, 64, 256),
+    "temperature": (0.5, 1.0, 1.5),
+    "top_k": (5, 50),
+    "top_p": (0.5, 0.9),
+    "repetition_penalty": (1.2, 1.5),
+    "seed": (0, 1, 2),
+    "num_beams": (2, 4),
+    "length_penalty": (0.0, 2.0),
+    "max_rows": (1, 2, 4, 8, 32, 128),
+    "token_budget": (512, 2048, 8192, 32768),
+    "pass_tokens": (128, 512, 4096),
+    "chunk_size": (8, 32, 128, 512),
+    "memory_limit": (10**7, 3 * 10**7, 10**8, 10**9),
+    "cache_capacity": (256, 1024, 4096),
+    "block_size": (4, 64),
+    "window": (16, 64, 256),
+    "sink_tokens": (1, 4),
+    "draft": ("lookup", "model"),
+    "draft_tokens": (1, 2, 4, 8),
 }
+UNSET = {"max_new_tokens": "the prompts' own", "seed": "a new one", "temperature": "off", "chunk_size": "off"}
+
+
+def _control(name: str) -> Any:
+    """As `controls.control` takes it: a text, a tick or a menu."""
+    default, option = getattr(Options, name), OPTIONS[name]
+    if name == "stop" or isinstance(default, bool):
+        return "" if name == "stop" else default
+    labels = {"None": UNSET.get(name, "off" if option.unset == "none" else "auto"), "True": "on", "False": "off"}
+    return {
+        f"{value // 10**6:,} MB" if value and name == "memory_limit" else labels.get(str(value), str(value)): value
+        for value in (default, *EXAMPLES.get(name, option.values.choices))
+    }
+
+
+GROUPS: dict[str, dict[str, Any]] = {"Main switches": {name: _control(name) for name in MAIN}}
+for name, option in OPTIONS.items():
+    if name not in MAIN and option.group != OTHER and (name in (*EXAMPLES, "stop") or option.values.choices):
+        GROUPS.setdefault(option.group, {})[name] = _control(name)
 
 
 class Preset(NamedTuple):

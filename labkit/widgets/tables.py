@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
-from labkit.foundation.markup import folded, literal, table
+from labkit.foundation.notebook import folded, literal, table
 from labkit.widgets.controls import RED
 from labkit.widgets.history import Entry, History
 

@@ -11,7 +11,7 @@ import pytest
 
 import labkit
 from labkit import widgets
-from labkit.foundation.request.options import Options
+from labkit.foundation.options import Options
 from labkit.plots.style import Picture
 from labkit.widgets import model_picker, playground
 from labkit.widgets.switches import GROUPS, PRESETS

@@ -4,7 +4,6 @@ import json
 import pydoc
 import subprocess
 import sys
-from dataclasses import fields
 
 import pandas as pd
 import pytest
@@ -14,19 +13,20 @@ from IPython.core.interactiveshell import InteractiveShell
 import labkit
 from labkit import LabkitError, Run, exercises
 from labkit.data.task import Task
-from labkit.foundation.request.options import Options
+from labkit.foundation.options import OPTIONS, Options
 from labkit.teaching.mistakes import MISTAKES, make_mistake
+from tests.support import reference
 from tests.support.saved_runs import FIRST_FORMAT
 from tests.support.tiny import assert_exact, ids, talking, tiny, with_prefix
 
-NAMES = [option.name for option in fields(Options)]
 
-
-def test_help_explains_every_option():
+def test_help_and_the_reference_explain_every_option():
     text = " ".join(pydoc.render_doc(labkit.generate, renderer=pydoc.plaintext).split())
-    for option in fields(Options):
-        assert f"{option.name} {option.metadata['line']}" in text and f"{option.name}={option.default!r}" in text
-    assert "'padded', 'gap'" in text
+    for name, option in OPTIONS.items():
+        assert f"{name} {option.line}" in text and f"{name}={getattr(Options, name)!r}" in text
+    assert "'padded' or 'gap'" in text
+    assert "| `max_rows` | 32; 256 on a GPU |" in reference.page()
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "python -m tests.support.reference"
 
 
 def test_tab_completes_the_options():
@@ -110,7 +110,7 @@ def test_a_wrong_type_is_refused(wrong):
     calls = [labkit.load, labkit.Model, labkit.read_prompts, labkit.PrefixCache, run.compare, run.save, Run.load]
     calls += [lambda value: labkit.generate(value, [[3]]), lambda value: labkit.prefill(value, [3])]
     calls += [lambda value: labkit.simulate(value, [(3, 2)]), lambda value: labkit.simulate("llama-3-8b", value)]
-    calls += [lambda value, name=name: labkit.generate(tiny(), [[3]], **{name: value}) for name in NAMES]
+    calls += [lambda value, name=name: labkit.generate(tiny(), [[3]], **{name: value}) for name in OPTIONS]
     for call in calls:
         with pytest.raises(LabkitError):
             call(wrong)
@@ -137,7 +137,7 @@ def test_a_saved_run_whose_parts_do_not_fit_is_refused_on_loading(tmp_path, dama
         Run.load(tmp_path / "run.json")
 
 
-def test_every_kind_of_sound_run_loads(tmp_path):
+def test_every_adapter_for_sound_run_loads(tmp_path):
     prompts, guess = with_prefix(6, 1, 4, 2), {"draft": lambda tokens, k: tokens[1 : k + 1], "draft_tokens": 2}
     task = Task("t", prompts, max_new_tokens=4)
     runs = [

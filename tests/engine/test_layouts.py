@@ -183,7 +183,7 @@ def test_the_cache_saves_work():
 @pytest.mark.parametrize("cache", ["static", "paged"])
 @pytest.mark.parametrize("prefix", [0, 7])
 def test_the_paths_that_packed_attention_keeps_for_large_batches(monkeypatch, family, cache, prefix):
-    monkeypatch.setattr("labkit.foundation.request.route.Grouping", partial(Grouping, call_cost=0))
+    monkeypatch.setattr("labkit.foundation.request.backend.Grouping", partial(Grouping, call_cost=0))
     prompts, limits = with_prefix(prefix, 9, 6, 6, 4, 3, 2, 2), [8, 7, 2, 8, 8, 3, 6]
     assert_exact(tiny(family), prompts, limits, cache=cache, max_rows=5)
     assert_exact(tiny(family), prompts, limits, cache=cache, max_rows=5, draft=tiny(family), draft_tokens=2)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import labkit
 from labkit import LabkitError, plots
 from labkit.bench.machine import peak_tensor_bytes
-from labkit.foundation.models.call import Call
+from labkit.foundation.models.runner import TransformersRunner
 from labkit.textbook.caches.store import Pool
 from tests.support.strategies import rows, switches, tokens
 from tests.support.tiny import SLOT, assert_exact, build, ids, tiny, with_prefix
@@ -27,14 +27,14 @@ def needed(model, prompts, **options):
 @pytest.fixture(scope="module", autouse=True)
 def held():
     """The bytes of both models' pools after each pass, read from the tensors."""
-    sizes, measure = [], Call.measure
+    sizes, measure = [], TransformersRunner.stop_the_clock
 
-    def noting(self, step):
+    def noting(self):
         sizes.append(sum(pool.nbytes for pool in self.store.pools.values()))
-        measure(self, step)
+        measure(self)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Call, "measure", noting)
+        patch.setattr(TransformersRunner, "stop_the_clock", noting)
         yield sizes
 
 
@@ -173,7 +173,7 @@ def test_a_draft_schedule_of_ones_own():
     [
         ({"order": lambda request: None}, "order function must return a number"),
         ({"order": "shortest"}, "Did you mean 'shortest_first'"),
-        ({"memory_limit": "1GB"}, "number, of bytes"),
+        ({"memory_limit": "1GB"}, "number of bytes"),
         ({"draft": tiny(), "draft_schedule": lambda *_: -1}, "whole number"),
     ],
 )

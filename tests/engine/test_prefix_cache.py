@@ -50,9 +50,7 @@ def test_any_calls_keep_their_tokens_and_the_limit(family, calls, options, slots
     kept = PrefixCache(model, memory_limit=slots * SLOT)
     for prompts in calls:
         assert_exact(model, prompts, 5, prefix=kept, **options)
-        held = sum(
-            part.untyped_storage().nbytes() for s in kept._segments.values() for p in s.layers.values() for part in p
-        )
+        held = sum(part.untyped_storage().nbytes() for s in kept.keys.values() for p in s.layers.values() for part in p)
         assert held == kept.nbytes <= slots * SLOT
 
 

@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 import labkit
-from tests.support.references import their_beams
+from tests.support.samples import their_beams
 from tests.support.tiny import alone, assert_exact, build, ids, talking, tiny, with_prefix
 
 

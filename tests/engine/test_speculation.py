@@ -5,12 +5,12 @@ import torch
 
 import labkit
 from labkit import LabkitError
-from labkit.foundation.adaptive import Adaptive
 from labkit.textbook import sampling
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed, Row
 from labkit.textbook.speculation import check
-from tests.support.references import fit
+from labkit.textbook.speculation.adaptive import Adaptive
+from tests.support.samples import fit
 from tests.support.tiny import (
     VOCAB,
     alone,
@@ -84,9 +84,10 @@ def test_sampling_keeps_the_targets_distribution(draft, options, weights):
 
 
 def test_that_test_fails_on_a_broken_rule(monkeypatch):
-    def resample_from_the_target(token, target, draft, random):
-        accepted = torch.rand((), generator=random) * draft[token] < target[token]
-        return torch.where(accepted, token, sampling.draw(target, random))
+    def resample_from_the_target(guesses, target, draft, chances, noise):
+        points = range(len(guesses))
+        accepted = (chances * draft[points, guesses] < target[points, guesses]) & (guesses != check.NO_GUESS)
+        return torch.where(accepted, guesses, sampling.draw(target, noise))
 
     monkeypatch.setattr(check, "accept_or_resample", resample_from_the_target)
     assert fit([0.1, 0.2, 0.7], [6, 3, 1], temperature=1.0) < 1e-9

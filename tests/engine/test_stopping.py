@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import labkit
-from labkit.textbook.detokenizer import Text
+from labkit.textbook.detokenizer import Detokenizer
 from tests.support.tiny import alone, assert_exact, build, byte_tokenizer, ids, scripted, talking, tiny
 
 MODEL = talking(byte_tokenizer([("x", "E"), ("D", "y")]))
@@ -60,7 +60,7 @@ def test_a_completion_keeps_its_leading_spaces(prompt):
 
 @given(st.text("ab é日😀\n", max_size=20), st.lists(st.text("ab é日", min_size=1, max_size=3), max_size=3))
 def test_text_equals_a_search_of_the_whole(whole, stops):
-    text = Text(MODEL.tokenizer, MODEL.special_ids, stops)
+    text = Detokenizer(MODEL.tokenizer, MODEL.special_ids, stops)
     for token in MODEL.tokenizer(whole).input_ids:
         text.add(token)
         if text.stopped:
@@ -79,7 +79,7 @@ def test_a_token_costs_the_same_however_long_the_text(tokens):
             self.longest = max(self.longest, len(ids))
             return MODEL.tokenizer.decode(ids, **options)
 
-    text = Text(Counting(), frozenset(), ["ab éx"])
+    text = Detokenizer(Counting(), frozenset(), ["ab éx"])
     for token in tokens:
         text.add(token)
         assert len(text.held) <= 5

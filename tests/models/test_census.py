@@ -35,5 +35,5 @@ def test_no_type_is_wrong_or_crashes(kind):
 
 def test_the_census_notices_a_wrong_run(monkeypatch):
     monkeypatch.setattr("labkit.foundation.request.probe.Probe.problem", lambda *_: None)
-    monkeypatch.setattr("labkit.foundation.models.thresholds.not_understood", lambda _: {})
+    monkeypatch.setattr("labkit.foundation.models.traits.unknown_lengths", lambda _: {})
     assert census.verdicts("modernbert-decoder")["defaults"] == "WRONG"

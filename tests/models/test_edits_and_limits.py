@@ -13,10 +13,10 @@ from transformers import PrefixConstrainedLogitsProcessor
 
 import labkit
 from labkit import LabkitError
-from labkit.foundation.models import stamp, thresholds
+from labkit.foundation.models import fingerprint, traits
 from labkit.textbook.caches.static import StaticStore
-from labkit.textbook.detokenizer import Text
-from tests.support.references import their_beams
+from labkit.textbook.detokenizer import Detokenizer
+from tests.support.samples import their_beams
 from tests.support.tiny import (
     GROUPED,
     VOCAB,
@@ -100,10 +100,10 @@ def test_packed_weights_follow_an_edit_that_keeps_every_sum(edit):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_checksums_of_a_gpu_see_the_same_edits(edit, dtype):
     weight = torch.randn(16, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
-    before = torch.cat(stamp.checksums(weight))
-    assert before.equal(torch.cat(stamp.checksums(weight.clone()))) and len(before) < weight.nbytes / 2
+    before = torch.cat(fingerprint.checksums(weight))
+    assert before.equal(torch.cat(fingerprint.checksums(weight.clone()))) and len(before) < weight.nbytes / 2
     edit(weight)
-    assert not before.equal(torch.cat(stamp.checksums(weight)))
+    assert not before.equal(torch.cat(fingerprint.checksums(weight)))
 
 
 def test_a_fused_block_follows_patched_code_and_attributes(monkeypatch):
@@ -164,11 +164,11 @@ def test_a_window_that_the_config_misstates_is_caught_by_the_probe(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "qwen2", "gemma2", "phi3", "t5", "whisper", "codegen"])
 def test_ordinary_configs_hold_nothing_that_we_do_not_understand(family):
-    assert thresholds.not_understood(tiny(family).config) == {}
+    assert traits.unknown_lengths(tiny(family).config) == {}
 
 
 def test_the_probe_runs_the_cache_that_the_run_will_use(monkeypatch):
-    monkeypatch.setattr(StaticStore, "extend", lambda self, lane, count: lane.slots.extend([0] * count))
+    monkeypatch.setattr(StaticStore, "extend", lambda self, table, count: table.slots.extend([0] * count))
     model = labkit.Model(build("llama"))
     assert_exact(model, [PROMPT], cache="paged")
     with pytest.raises(LabkitError, match="cache='static'"):
@@ -300,7 +300,7 @@ def test_a_switch_that_does_nothing_gets_a_note():
 
 @pytest.mark.parametrize("where", ["before the text", "before the token"])
 def test_an_interrupt_leaves_whole_rows(monkeypatch, where):
-    model, add, calls = talking(), Text.add, []
+    model, add, calls = talking(), Detokenizer.add, []
     whole = labkit.generate(model, ["abc"], max_new_tokens=6, logits_processors=[scripted(3, range(70, 76))])
 
     def interrupt(self, token):
@@ -311,7 +311,7 @@ def test_an_interrupt_leaves_whole_rows(monkeypatch, where):
             raise KeyboardInterrupt
         add(self, token)
 
-    monkeypatch.setattr(Text, "add", interrupt)
+    monkeypatch.setattr(Detokenizer, "add", interrupt)
     with pytest.warns(UserWarning, match="0 of 1 rows"):
         run = labkit.generate(model, ["abc"], max_new_tokens=6, logits_processors=[scripted(3, range(70, 76))])
     kept = 3 if where == "before the text" else 2

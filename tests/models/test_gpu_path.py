@@ -22,7 +22,7 @@ from labkit.foundation.kernels import routines
 from labkit.foundation.models import names
 from labkit.textbook import attention
 from labkit.textbook.passes import may_see
-from tests.support.references import fit
+from tests.support.samples import fit
 from tests.support.tiny import assert_exact, build, ids, tiny, with_prefix
 from tests.support.tiny_encoders import WAVES, whisper
 
@@ -240,8 +240,8 @@ def test_the_fixed_step_never_changes_its_operations_shapes_or_addresses(monkeyp
 def test_a_fixed_step_that_fails_its_own_check_falls_back_with_a_note(monkeypatch, fault, words):
     fill = FixedStep.fill
 
-    def faulty(self, step, lanes):
-        fill(self, step, lanes)
+    def faulty(self, step, tables):
+        fill(self, step, tables)
         self.buffer[: self.rows] = 7 if fault == "wrong" else 1 // 0
 
     monkeypatch.setattr(FixedStep, "fill", faulty)

@@ -11,8 +11,8 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 from labkit import LabkitError
-from labkit.foundation.inputs.image_chats import read_chat
-from labkit.foundation.inputs.image_files import read_image
+from labkit.foundation.inputs.image_cache import read_image
+from labkit.foundation.inputs.images import read_chat
 from tests.support.tiny_images import photo
 
 

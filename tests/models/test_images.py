@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import labkit
 from labkit import LabkitError, plots
 from labkit.foundation.image_tokens import images_in
-from labkit.foundation.inputs import album
+from labkit.foundation.inputs import image_cache
 from labkit.plots.passes import sheet_of
 from labkit.plots.style import token_text
 from tests.support.strategies import switches
@@ -153,7 +153,7 @@ def test_a_draft_model_sees_the_image_or_is_blind():
 
 
 def test_images_past_the_budget_are_read_again(monkeypatch, tmp_path):
-    monkeypatch.setattr(album, "KEPT_BYTES", 0)
+    monkeypatch.setattr(image_cache, "KEPT_BYTES", 0)
     model, path = seeing("llava"), tmp_path / "a.png"
     photo(0).save(path)
     assert labkit.generate(model, [chat(path, "?")], max_new_tokens=2).token_ids == [alone(model, chat(0, "?"), 2)[1]]

@@ -11,8 +11,8 @@ import labkit
 from labkit.bench.machine import peak_tensor_bytes
 from labkit.data.task import Task
 from labkit.foundation.gpu import attention
+from labkit.foundation.models.fingerprint import has_hooks
 from labkit.foundation.models.placing import pick_dtype
-from labkit.foundation.models.stamp import has_hooks
 from labkit.teaching.mistakes import make_mistake
 from labkit.textbook.device import is_ampere
 from tests.support.tiny import PATHS, RECURRENT, assert_exact, assert_within_rounding, build, ids, run_path, with_prefix

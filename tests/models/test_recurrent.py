@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit import LabkitError
-from labkit.foundation.models.state import goes_on_singly
+from labkit.foundation.models.recurrent import goes_on_singly
 from labkit.teaching.calculator import cache_calculator
 from labkit.teaching.hybrids import tiny_hybrid
 from tests.support.strategies import rows, switches, tokens

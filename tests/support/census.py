@@ -1,6 +1,7 @@
 """Every causal model type in transformers, tiny, against the row alone.
 
-`python -m tests.support.census` runs them all and writes the figures into docs/models.md; names as arguments run only those.
+`python -m tests.support.census` runs them all and writes the figures into docs/models.md; names as arguments run only
+those.
 The lengths to shrink are listed here by hand, so that the census does not share the engine's guess at them.
 """
 

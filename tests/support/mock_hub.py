@@ -94,11 +94,11 @@ def visit():
 
     import labkit
     from labkit.data.reading.hub import _look_up
-    from labkit.foundation.models import hub, waiting
+    from labkit.foundation.models import hub
 
     pauses = []
     time.sleep = pauses.append  # the client's, between its tries
-    constants.HF_HUB_ETAG_TIMEOUT = constants.HF_HUB_DOWNLOAD_TIMEOUT = waiting.PROMPTLY = IMPATIENT
+    constants.HF_HUB_ETAG_TIMEOUT = constants.HF_HUB_DOWNLOAD_TIMEOUT = hub.PROMPTLY = IMPATIENT
     seen = {}
 
     def load(name):
@@ -128,11 +128,11 @@ def visit():
     attempt("failing-shard is downloaded", hub.is_downloaded)
     attempt("failing-shard again")
     attempt("shards-ahead download", hub.download)
-    waiting.SILENCE = IMPATIENT
+    hub.SILENCE = IMPATIENT
     attempt("stalled")
-    waiting.SILENCE = 2 * SLOW
+    hub.SILENCE = 2 * SLOW
     attempt("stalled-once")
-    waiting.PATIENCE = IMPATIENT
+    hub.PATIENCE = IMPATIENT
     attempt("silent")
     constants.HF_HUB_OFFLINE = True
     attempt("shards-ahead offline")

@@ -51,7 +51,7 @@ def test_run_writes_files(here):
         ("run model in.csv --layuot packed", "Did you mean '--layout'"),
         ("run model in.csv --cache pagd", "Did you mean 'paged'"),
         ("run model in.csv --max-rows 0", "1 or more"),
-        ("run model in.csv --stop=", "empty stop"),
+        ("run model in.csv --stop=", "not empty"),
         ("run model missing.csv", "missing.csv"),
         ("run ./no/such/model in.csv", "Found no model"),
         ("run model in.csv -o in.csv", "overwritten"),

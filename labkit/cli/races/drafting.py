@@ -13,9 +13,9 @@ from labkit.data.task import Task
 from labkit.errors import LabkitError
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.names import CPU_MODEL
+from labkit.foundation.options import parse
 from labkit.foundation.request.generate import make_engine
 from labkit.foundation.request.job import Job, make_job
-from labkit.foundation.request.options import parse
 from labkit.foundation.results.trace import Trace
 
 NEW_TOKENS = 256

@@ -61,9 +61,9 @@ def _measured(row: dict[str, str]) -> Measured:
             work.append((bytes_read, operations))
             return 0.0
 
-    for step in trace:
-        Noting(shape, hardware, 2, 2).seconds(step)
-    rows = sum(len(step.feeds) for step in trace)
+    for pass_ in trace:
+        Noting(shape, hardware, 2, 2).seconds(pass_)
+    rows = sum(len(pass_.feeds) for pass_ in trace)
     return Measured(name, hardware, float(row["Latency"]), np.array(work), len(trace), rows)
 
 

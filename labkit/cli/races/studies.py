@@ -59,7 +59,7 @@ def compilation(inputs: Inputs) -> Iterator[str]:
     }
     runs = [[whole(work(**options)) for options in variants.values()] for _ in range(3)]
     for name, repeats in zip(variants, zip(*runs, strict=True), strict=True):
-        per_token = median(step.seconds for run in repeats for step in run.trace[1:])
+        per_token = median(pass_.seconds for run in repeats for pass_ in run.trace[1:])
         yield f"  {name}: {per_token * 1e3:.1f} ms a token; same tokens: {repeats[0].compare(first).same}"
 
 

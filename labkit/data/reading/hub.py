@@ -10,8 +10,7 @@ from labkit.data.reading.limits import check_bytes, check_rows
 from labkit.data.reading.options import ReadOptions
 from labkit.data.reading.table import Table, listed
 from labkit.errors import LabkitError
-from labkit.foundation.models.hub import BLOCKED, LIMITED, is_from_a_proxy
-from labkit.foundation.models.waiting import patiently, raised_to, waited_for
+from labkit.foundation.models.hub import BLOCKED, LIMITED, is_from_a_proxy, patiently, raised_to, waited_for
 
 
 def read_hub(name: str, options: ReadOptions) -> Table:

@@ -23,7 +23,7 @@ Sequels = dict[int, Line]  # by the id of a line: the one that continues it
 
 
 def look_back(follower: Follower) -> None:
-    lines = [line for step in follower.passes for line in step.lines]
+    lines = [line for pass_ in follower.passes for line in pass_.lines]
     sequels = {id(line.before): line for line in lines if line.before}
     batches: dict[int, list[Line]] = defaultdict(list)
     for line in lines:
@@ -122,7 +122,7 @@ def _wrong_cache(follower: Follower, lines: list[Line]) -> None:
     if all(line.rank == 1 for line in odd) or (len(odd) == 1 and odd[0].rank != TOP):  # a penalty might choose so
         return
     for line in odd:
-        others = [other for step in follower.passes[max(line.number - 2, 0) : line.number] for other in step.lines]
+        others = [other for pass_ in follower.passes[max(line.number - 2, 0) : line.number] for other in pass_.lines]
         others = [other for other in others if other.number == line.number - 1 or other.batch != line.batch]
         if follower.passes[line.number].is_trusted or all(other.best(other.end) != _chosen(line) for other in others):
             return
@@ -133,10 +133,10 @@ def _wrong_cache(follower: Follower, lines: list[Line]) -> None:
 def _text_after_a_reply(follower: Follower, lines: list[Line]) -> None:
     """New text that does not begin with the reply's last token: the next turn of a chat, or another prompt?"""
     for line in lines:
-        before, step = line.before, follower.passes[line.number]
+        before, pass_ = line.before, follower.passes[line.number]
         if before is None or not before.steps or before.count > 1 or line.count < 2 or line.start != before.end:
             continue
-        if line.rank in (0, None) or line.drafted or before.finished or step.by_generate:
+        if line.rank in (0, None) or line.drafted or before.finished or pass_.by_generate:
             continue
         earlier = [each for each in lines if each.number < line.number]
         if line.findings or any(each.findings for each in earlier):
@@ -147,28 +147,28 @@ def _text_after_a_reply(follower: Follower, lines: list[Line]) -> None:
         prompts = before.prompts()
         # A prefix, then a suffix of another length (so not chunks), and no copy of the cache in between.
         has_a_prefix = len(prompts) == 2 and prompts[0].count != prompts[1].count
-        if skips and has_a_prefix and follower.passes[prompts[1].number].cache_id == step.cache_id:
+        if skips and has_a_prefix and follower.passes[prompts[1].number].cache_id == pass_.cache_id:
             _find(line, "mutated_prefix", held=line.start - prompts[1].end)
             _mark_stale(line, prompts[1].end)
-        elif skips and sum(other.rank != 0 and other.count > 1 for other in step.lines) > 1:
+        elif skips and sum(other.rank != 0 and other.count > 1 for other in pass_.lines) > 1:
             _find(line, "cache_reused", held=line.start)
             _mark_stale(line, 0)
-        elif not step.is_trusted:
+        elif not pass_.is_trusted:
             follower.doubts[NEXT_TURN].add(line.number)
 
 
 def _single_tokens(follower: Follower, sequels: Sequels) -> None:
     """A sampling loop that drops its cache: after a prompt, pass upon pass of one token that nothing continues."""
 
-    def ends(step: SeenPass) -> bool:
-        goes_on = any(id(line) in sequels and not sequels[id(line)].has("cache_dropped") for line in step.lines)
-        return bool(step.lines) and not step.is_trusted and not goes_on
+    def ends(pass_: SeenPass) -> bool:
+        goes_on = any(id(line) in sequels and not sequels[id(line)].has("cache_dropped") for line in pass_.lines)
+        return bool(pass_.lines) and not pass_.is_trusted and not goes_on
 
     for number, prompts in enumerate(follower.passes):
         if prompts.columns > 1 and ends(prompts):
             later = (follower.passes[n] for n in range(number + 1, len(follower.passes)))
-            lone = list(takewhile(lambda step: step.columns == 1 and ends(step), later))
-            if len(lone) > 1 and all(len(step.lines) == len(prompts.lines) for step in lone):
-                for step in lone:
-                    for line, prompt in zip(step.lines, prompts.lines, strict=True):
+            lone = list(takewhile(lambda pass_: pass_.columns == 1 and ends(pass_), later))
+            if len(lone) > 1 and all(len(pass_.lines) == len(prompts.lines) for pass_ in lone):
+                for pass_ in lone:
+                    for line, prompt in zip(pass_.lines, prompts.lines, strict=True):
                         _find(line, "cache_dropped", lost=prompt.end)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from labkit.textbook.attention import additive, attend
-from labkit.textbook.caches.store import Lane, Pool
+from labkit.textbook.attention import additive, attend, repeat_heads
+from labkit.textbook.caches.store import Pool, SlotTable
 from labkit.textbook.device import is_ampere, put
 from labkit.textbook.layouts.packed import Packed
 from labkit.textbook.passes import may_see
@@ -20,27 +20,27 @@ from labkit.textbook.row import Feed
 FEW, MANY = 32, 1024  # queries of a row: up to FEW it is decoding, and past MANY it is too long for one mask
 
 
-def rung(count: int, lowest: int = 1) -> int:
+def bucket_size(count: int, lowest: int = 1) -> int:
     """Round up to 1, 2, 3, 4, 6, 8, 12, 16 and so on. Some kernels plan anew for every shape."""
     power = 1 << max(count - 1, 0).bit_length()
     return max(power * 3 // 4 if count <= power * 3 // 4 else power, lowest)
 
 
-def slot_table(lanes: list[Lane], ends: list[int], length: int) -> np.ndarray:
-    """[lanes, length]. Past its end, a lane repeats its last slot, which the mask hides."""
-    if not lanes[0].reserved:
-        table = np.empty((len(lanes), length), np.int64)
-        for row, lane, end in zip(table, lanes, ends, strict=True):
-            row[:end], row[end:] = lane.slots[:end], lane.slots[end - 1]
-        return table
+def slot_matrix(tables: list[SlotTable], ends: list[int], length: int) -> np.ndarray:
+    """[slot tables, length]. Past its end, a slot table repeats its last slot, which the mask hides."""
+    if not tables[0].reserved:
+        matrix = np.empty((len(tables), length), np.int64)
+        for row, table, end in zip(matrix, tables, ends, strict=True):
+            row[:end], row[end:] = table.slots[:end], table.slots[end - 1]
+        return matrix
     # In a static cache they can be worked out, which is far quicker than reading long lists.
     positions = np.minimum(np.arange(length), np.array(ends)[:, None] - 1)
-    own, first, home = np.array([(lane.reserved.start, lane.slots[0], lane.home) for lane in lanes]).T[:, :, None]
+    own, first, home = np.array([(table.reserved.start, table.slots[0], table.home) for table in tables]).T[:, :, None]
     return np.where(positions < own, first + positions, home + positions - own)
 
 
 @dataclass
-class Box:
+class Bucket:
     """Rows that attend in one call, padded to one shape. Only attention sees these pads."""
 
     slots: torch.Tensor  # [rows, keys]
@@ -50,26 +50,26 @@ class Box:
 
 
 @dataclass(frozen=True)
-class BoxedAttention:
+class BucketedAttention:
     """For any device and dtype, a T4 and float32 included."""
 
     layout: Packed
     pool: Pool
-    boxes: list[Box]
-    line: torch.Tensor | None  # where each of the line's tokens is among the boxes' results
+    buckets: list[Bucket]
+    line: torch.Tensor | None  # where each of the line's tokens is among the buckets' results
 
     def __call__(self, layer: int, queries: torch.Tensor, scale: float, softcap: float | None) -> torch.Tensor:
         """queries [1, heads, tokens, head_dim] -> [1, tokens, heads, head_dim]"""
         outputs, window = [], self.layout.windows[layer]
-        for box in self.boxes:
-            if window not in box.masks:
-                keys = torch.arange(box.slots.shape[1], device=self.pool.device)
-                box.masks[window] = additive(
-                    may_see(box.positions, keys, window, self.layout.sinks), self.layout.dtype
+        for bucket in self.buckets:
+            if window not in bucket.masks:
+                keys = torch.arange(bucket.slots.shape[1], device=self.pool.device)
+                bucket.masks[window] = additive(
+                    may_see(bucket.positions, keys, window, self.layout.sinks), self.layout.dtype
                 )[:, None]
-            own = queries if box.queries is None else queries.index_select(2, box.queries.to(queries.device))
-            own = own.view(own.shape[1], *box.positions.shape, -1).transpose(0, 1)
-            outputs.append(attend(own, *self.pool.read(layer, box.slots), box.masks[window], scale, softcap))
+            own = queries if bucket.queries is None else queries.index_select(2, bucket.queries.to(queries.device))
+            own = own.view(own.shape[1], *bucket.positions.shape, -1).transpose(0, 1)
+            outputs.append(attend(own, *self.pool.read(layer, bucket.slots), bucket.masks[window], scale, softcap))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return (joined if self.line is None else joined.index_select(0, self.line.to(joined.device)))[None]
 
@@ -92,7 +92,7 @@ class VariableLengthAttention:
         if "enable_gqa" in _parameters(routine):
             settings["enable_gqa"] = keys.shape[1] != queries.shape[1]
         else:
-            keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+            keys, values = (repeat_heads(each, queries.shape[1]) for each in (keys, values))
         return routine(*(each[0].transpose(0, 1) for each in (queries, keys, values)), *self.bounds, **settings)[None]
 
 
@@ -112,47 +112,49 @@ class SplitAttention:
 class PackedForGpu(Packed):
     variable_length: bool = False
 
-    def attention(self, feeds: list[Feed], lanes: list[Lane], pool: Pool) -> Callable:
+    def attention(self, feeds: list[Feed], tables: list[SlotTable], pool: Pool) -> Callable:
         if self.variable_length:
-            return self._end_to_end(feeds, lanes, pool)
-        lane_of, tokens, attentions = dict(zip(feeds, lanes, strict=True)), [], []
+            return self._end_to_end(feeds, tables, pool)
+        table_of, tokens, attentions = dict(zip(feeds, tables, strict=True)), [], []
         for is_long, neighbours in groupby(feeds, key=lambda feed: feed.count > MANY):
             # A long prompt keeps a GPU busy however many calls it takes, so it gets the textbook's tiles.
-            attention, stretch = super().attention if is_long else self._boxed, list(neighbours)
-            attentions.append(attention(stretch, [lane_of[feed] for feed in stretch], pool))
+            attention, stretch = super().attention if is_long else self._bucketed, list(neighbours)
+            attentions.append(attention(stretch, [table_of[feed] for feed in stretch], pool))
             tokens.append(sum(feed.count for feed in stretch))
         return attentions[0] if len(attentions) == 1 else SplitAttention(tokens, attentions)
 
-    def _end_to_end(self, feeds: list[Feed], lanes: list[Lane], pool: Pool) -> VariableLengthAttention:
+    def _end_to_end(self, feeds: list[Feed], tables: list[SlotTable], pool: Pool) -> VariableLengthAttention:
         counts, ends = [feed.count for feed in feeds], [feed.end for feed in feeds]
-        table = slot_table(lanes, ends, max(ends))
-        slots = table[np.arange(max(ends)) < np.array(ends)[:, None]]
+        matrix = slot_matrix(tables, ends, max(ends))
+        slots = matrix[np.arange(max(ends)) < np.array(ends)[:, None]]
         starts, key_starts = put([[0, *accumulate(each)] for each in (counts, ends)], pool.device, torch.int32)
         return VariableLengthAttention(
             self, pool, put(slots[None], pool.device), (starts, key_starts, max(counts), max(ends))
         )
 
-    def _boxed(self, feeds: list[Feed], lanes: list[Lane], pool: Pool) -> BoxedAttention:
-        """At most two boxes: the rows that decode, and the prompts."""
+    def _bucketed(self, feeds: list[Feed], tables: list[SlotTable], pool: Pool) -> BucketedAttention:
+        """At most two buckets: the rows that decode, and the prompts."""
         classes: dict[bool, list[int]] = {}
         for number, feed in enumerate(feeds):
             classes.setdefault(feed.prefills or feed.count > FEW, []).append(number)
         counts, starts = np.array([(feed.count, feed.start) for feed in feeds]).T
         firsts = counts.cumsum() - counts  # in the line
-        boxes, line, done = [], np.empty(counts.sum(), np.int64), 0
+        buckets, line, done = [], np.empty(counts.sum(), np.int64), 0
         for members in classes.values():
-            rows = members + members[-1:] * (rung(len(members)) - len(members))
+            rows = members + members[-1:] * (bucket_size(len(members)) - len(members))
             ends = [feeds[row].end for row in rows]
-            width = rung(int(counts[rows].max()))
+            width = bucket_size(int(counts[rows].max()))
             offsets = np.minimum(np.arange(width), counts[rows, None] - 1)  # a pad repeats its row's last query
             queries = (firsts[rows, None] + offsets).ravel()
             line[queries] = done + np.arange(len(queries))
             done += len(queries)
             is_the_line = np.array_equal(queries, np.arange(len(line)))
-            table = slot_table([lanes[row] for row in rows], ends, rung(max(ends), lowest=64))
+            matrix = slot_matrix([tables[row] for row in rows], ends, bucket_size(max(ends), lowest=64))
             positions = put(starts[rows, None] + offsets, pool.device)
-            boxes.append(Box(put(table, pool.device), positions, None if is_the_line else put(queries, pool.device)))
-        return BoxedAttention(self, pool, boxes, None if boxes[0].queries is None else put(line, pool.device))
+            buckets.append(
+                Bucket(put(matrix, pool.device), positions, None if is_the_line else put(queries, pool.device))
+            )
+        return BucketedAttention(self, pool, buckets, None if buckets[0].queries is None else put(line, pool.device))
 
 
 def variable_length_routine() -> Any:

@@ -11,14 +11,12 @@ from PIL import Image
 
 from labkit.errors import LabkitError
 from labkit.foundation.image_tokens import NO_IMAGE, ImageToken, images_in
-from labkit.foundation.inputs.album import Album, Photo, Pixels
-from labkit.foundation.inputs.image_chats import Chat
-from labkit.foundation.inputs.images import ImageInput, ImageReader
+from labkit.foundation.inputs.adapter import Prompt
+from labkit.foundation.inputs.image_cache import ImageCache, Pixels, PreparedImage
+from labkit.foundation.inputs.images import Chat, ImageInput
 from labkit.foundation.inputs.prompts import encode_text
-from labkit.foundation.inputs.text import Prompt
 from labkit.foundation.models.model import Model
-from labkit.foundation.request.options import Options
-from labkit.textbook.caches.store import Lane
+from labkit.foundation.options import Options
 from labkit.textbook.device import put
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed
@@ -41,60 +39,9 @@ def views(feed: Feed) -> list[int]:
     return seen
 
 
-class CrossReader(ImageReader):
-    def encode(self, pixels: Pixels, photo: Photo) -> torch.Tensor:
-        """[the image's states, their width]"""
-        body = self.model.hf.model
-        try:
-            states = body.vision_model(**pixels).last_hidden_state
-        except ValueError as error:
-            raise LabkitError(f"The encoder of {self.model.name} refused {photo.name.lower()}: {error}") from error
-        return (body.perceiver_resampler(states) if body.config.use_resampler else states)[0]
-
-    def needs(self, tokens: list[int], cached: int) -> list[int]:
-        return list(filter(None, [in_view(tokens, cached + 1), *images_in(tokens[cached:])]))
-
-    def with_images(self, inputs: dict[str, Any], step: Pass) -> dict[str, Any]:
-        return inputs | self.looking_at(step.lay_out([views(feed) for feed in step.feeds], NO_IMAGE))
-
-    def alone(self, row: int, ids: torch.Tensor) -> dict[str, Any]:
-        return super().alone(row, ids) | self.looking_at([[NO_IMAGE] * ids.shape[1]])
-
-    def looking_at(self, lines: list[list[int]]) -> dict[str, torch.Tensor]:
-        """From the image in view of each fed cell: every row's images, and a mask [rows, fed, images]."""
-        model = self.model
-        own = [list(dict.fromkeys(filter(None, line))) for line in lines]
-        most = max(1, *map(len, own))
-        known = [self.encoded[key] for keys in own for key in keys]
-        shape = known[0].shape if known else (1, model.hf.config.vision_config.embed_dim)
-        blank = torch.zeros(shape, dtype=model.dtype, device=model.device)  # the model wants one even for plain text
-        padded = [keys + [-1] * (most - len(keys)) for keys in own]
-        states = torch.stack([self.encoded.get(key, blank).to(blank) for keys in padded for key in keys])
-        mask = [[[seen == key for key in keys] for seen in line] for line, keys in zip(lines, padded, strict=True)]
-        return {
-            "image_encoder_embeddings": states.unflatten(0, (len(lines), most)),
-            "image_attention_mask": put(mask, model.device, torch.bool),
-        }
-
-    def logits(
-        self, forward: Callable[..., Any], inputs: dict[str, Any], rows: list[int], lanes: list[Lane]
-    ) -> torch.Tensor:
-        """`encode` has resampled already. The argument that says so has another shape in each transformers."""
-        config = self.model.hf.config
-        resamples = config.use_resampler
-        try:
-            config.use_resampler = False
-            return super().logits(forward, inputs, rows, lanes)
-        finally:
-            config.use_resampler = resamples
-
-
 class CrossedImages(ImageInput):
     name = "text that cross-attends to images"
     cannot_pack = "it has cross-attention"
-
-    def reader(self) -> CrossReader:
-        return CrossReader(self.model)
 
     def check(self, options: Options) -> None:
         super().check(options)
@@ -116,13 +63,15 @@ class CrossedImages(ImageInput):
             raise LabkitError(f"The tokenizer of {self.model.name} has no {MARKER} token. Use the model's own.")
         return token
 
-    def read_chat(self, chat: Chat, album: Album) -> Prompt:
+    def read_chat(self, chat: Chat, image_cache: ImageCache) -> Prompt:
         text = chat.rendered(self.model.processor)
         if text is None or (chat.images and MARKER not in text):
             text = self.interleaved(chat.pieces() if text is None else [text, *[None] * len(chat.images)])
         if not text.startswith(start := self.model.tokenizer.bos_token or ""):
             text = start + text
-        prompt = self.with_photos(encode_text(self.model, text, chat.name, rendered=True), self.marker, chat, album)
+        prompt = self.with_image_tokens(
+            encode_text(self.model, text, chat.name, rendered=True), self.marker, chat, image_cache
+        )
         ids = prompt.ids
         for at in range(1, len(ids)):  # within a prompt, an EOS takes the image out of view
             if ids[at - 1] == self.model.tokenizer.eos_token_id and type(ids[at]) is int and in_view(ids, at):
@@ -141,3 +90,43 @@ class CrossedImages(ImageInput):
                 text += END_OF_TURN if closes_turns and place > 0 and not after_image else ""
                 text += piece.strip(" ")
         return text
+
+    def encode(self, pixels: Pixels, image: PreparedImage) -> torch.Tensor:
+        """[the image's states, their width]"""
+        body = self.model.hf.model
+        states = body.vision_model(**pixels).last_hidden_state
+        return (body.perceiver_resampler(states) if body.config.use_resampler else states)[0]
+
+    def needs(self, tokens: list[int], cached: int) -> list[int]:
+        return list(filter(None, [in_view(tokens, cached + 1), *images_in(tokens[cached:])]))
+
+    def alone(self, row: int, ids: torch.Tensor) -> dict[str, Any]:
+        return super().alone(row, ids) | self.looking_at([[NO_IMAGE] * ids.shape[1]])
+
+    def looking_at(self, lines: list[list[int]]) -> dict[str, torch.Tensor]:
+        """From the image in view of each fed cell: every row's images, and a mask [rows, fed, images]."""
+        model = self.model
+        own = [list(dict.fromkeys(filter(None, line))) for line in lines]
+        most = max(1, *map(len, own))
+        known = [self.encoded[key] for keys in own for key in keys]
+        shape = known[0].shape if known else (1, model.hf.config.vision_config.embed_dim)
+        blank = torch.zeros(shape, dtype=model.dtype, device=model.device)  # the model wants one even for plain text
+        padded = [keys + [-1] * (most - len(keys)) for keys in own]
+        states = torch.stack([self.encoded.get(key, blank).to(blank) for keys in padded for key in keys])
+        mask = [[[seen == key for key in keys] for seen in line] for line, keys in zip(lines, padded, strict=True)]
+        return {
+            "image_encoder_embeddings": states.unflatten(0, (len(lines), most)),
+            "image_attention_mask": put(mask, model.device, torch.bool),
+        }
+
+    def logits(self, forward: Callable[..., Any], inputs: dict[str, Any], pass_: Pass | None) -> torch.Tensor:
+        """`encode` has resampled already. The argument that says so has another shape in each transformers."""
+        assert pass_, "only the packed layout has CUDA graphs"
+        inputs |= self.looking_at(pass_.lay_out([views(feed) for feed in pass_.feeds], NO_IMAGE))
+        config = self.model.hf.config
+        resamples = config.use_resampler
+        try:
+            config.use_resampler = False
+            return super().logits(forward, inputs, pass_)
+        finally:
+            config.use_resampler = resamples

@@ -9,15 +9,17 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from labkit.errors import LabkitError, unknown
+from labkit.foundation.inputs.adapter import Prompt
 from labkit.foundation.inputs.audio import read_audio
 from labkit.foundation.inputs.encoder import EncodedText
-from labkit.foundation.inputs.text import Decoding, Prompt
 from labkit.foundation.models.model import Model
-from labkit.foundation.request.options import Options
+from labkit.foundation.models.runner import TransformersRunner
+from labkit.foundation.options import Options
 from labkit.textbook.device import put
 from labkit.textbook.loop import Listener
-from labkit.textbook.passes import Runner
-from labkit.textbook.row import Processor, Row
+from labkit.textbook.passes import ModelRunner
+from labkit.textbook.row import Row, SamplePoint
+from labkit.textbook.sampling import BatchProcessor
 
 SAMPLE_RATE = 16_000
 SAMPLES_PER_STATE = 320  # the encoder makes one state of every 20 ms
@@ -46,15 +48,15 @@ class Speech(EncodedText):
     def default_new_tokens(self, room: int) -> int:
         return room
 
-    def processors(self, options: Options) -> list[Processor]:
+    def processors(self, options: Options) -> list[BatchProcessor]:
         config, size = self.model.hf.generation_config, self.model.vocabulary_size
         never = [token for token in config.suppress_tokens or [] if token < size]
         not_first = [token for token in config.begin_suppress_tokens or [] if token < size]
         device = self.model.device
-        return [Suppression(put(never, device), put(never + not_first, device), len(self.decoder_prompt(options)))]
+        return [Suppression(put(never, device), put(never + not_first, device))]
 
-    @staticmethod
-    def encode(model: Model, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def encode(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        model = self.model
         extractor = WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
         samples = model.config.max_source_positions * SAMPLES_PER_STATE
         with torch.device("cpu"):
@@ -62,11 +64,11 @@ class Speech(EncodedText):
         return list(model.hf.get_encoder()(features.input_features.to(model.device, model.dtype))[0])
 
     def listeners(
-        self, prompts: list[Prompt], options: Options, target: Decoding, draft: Decoding | None, notes: list[str]
+        self, prompts: list[Prompt], options: Options, runners: list[TransformersRunner], notes: list[str]
     ) -> list[Listener]:
-        listeners = super().listeners(prompts, options, target, draft, notes)
+        listeners = super().listeners(prompts, options, runners, notes)
         if self.languages and self.language_id(options) is None:
-            listeners.append(LanguageDetection(target.runner, put(sorted(self.languages.values()), self.model.device)))
+            listeners.append(LanguageDetection(runners[0], put(sorted(self.languages.values()), self.model.device)))
         return listeners
 
     def prompt_ids(self, prompt: Prompt, row: Row) -> list[int]:
@@ -115,33 +117,26 @@ class Speech(EncodedText):
 
 @dataclass(frozen=True, eq=False)
 class Suppression:
-    """A logits processor. It goes by the history's length, so a draft round cannot fool it about "first"."""
+    """A logits processor that bans some tokens everywhere, and some more as a reply's first."""
 
     never: torch.Tensor
     not_first: torch.Tensor
-    prompt_length: int
 
-    def __call__(self, history: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        banned = self.not_first if history.shape[1] == self.prompt_length else self.never
-        return scores.index_fill(1, banned.to(scores.device), -torch.inf)
-
-    def for_all(self, lengths: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """The lengths of several histories [spots], and their scores [spots, vocabulary]."""
-        first, later = (
-            scores.index_fill(1, banned.to(scores.device), -torch.inf) for banned in (self.not_first, self.never)
-        )
-        return torch.where((lengths == self.prompt_length)[:, None], first, later)
+    def __call__(self, points: list[SamplePoint], scores: torch.Tensor) -> torch.Tensor:
+        is_first = put([[not (row.output or drafted)] for row, drafted in points], scores.device, torch.bool)
+        first, later = (scores.index_fill(1, ids.to(scores.device), -torch.inf) for ids in (self.not_first, self.never))
+        return torch.where(is_first, first, later)
 
 
 @dataclass(frozen=True)
 class LanguageDetection(Listener):
     """The language is the model's prediction after the start token, among the language tokens."""
 
-    target: Runner
+    target: ModelRunner
     language_ids: torch.Tensor
 
     def begin(self, rows: list[Row]) -> None:
-        logits = self.target.run([row.feed(0, 1, logits=1) for row in rows], [row.lane for row in rows])
+        logits = self.target.run([row.feed(0, 1, logits=1) for row in rows], [row.slot_table for row in rows])
         found = self.language_ids[logits[:, self.language_ids].argmax(-1)].tolist()
         self.target.stop_the_clock()
         for row, token in zip(rows, found, strict=True):

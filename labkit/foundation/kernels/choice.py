@@ -6,7 +6,6 @@ fusions of `fusions.py`, and "fused" brings nothing else.
 """
 
 import json
-import time
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -22,10 +21,11 @@ from labkit.foundation.kernels.fusions import Replacements, fused_blocks, replac
 from labkit.foundation.kernels.native import SOURCE
 from labkit.foundation.kernels.native_llama import LLAMAS, MOST_TOKENS, native_pass
 from labkit.foundation.kernels.routines import ROUNDED, STACKING, Forward, available, fits_16_bits
-from labkit.foundation.models.borrowing import Forwards
 from labkit.foundation.models.model import Model
-from labkit.foundation.notices import notice
+from labkit.foundation.models.patch import Forwards
+from labkit.foundation.notebook import notice
 from labkit.foundation.results import environment
+from labkit.foundation.timing import race
 
 TOKEN_COUNTS = (1, 4, 8, 16, 64, 256)  # a pass takes the kernel that won at the next count up
 SAMPLE_BYTES = 100e6  # more than a processor's caches hold, as in a real pass
@@ -108,20 +108,15 @@ def _measure(hf: nn.Module, sample: list[nn.Linear], names: list[str]) -> Kernel
         timed = sample[: len(sample) // 2 + 1] if tokens > 16 else sample  # arithmetic rules there, not reading
         handicaps = {name: 1 if name in winners else NEWCOMER for name in names}
         handicaps |= {name: 0.75 for name in favoured if tokens <= MOST_TOKENS}
-        timings = [
-            (_seconds(timed, forwards[name], inputs) * handicaps[name], name)
-            for _ in range(3 if tokens > 4 else 5)
-            for name in names
-        ]
-        winners.append(min(timings)[1])
+        contenders = {name: partial(_multiply, timed, forwards[name], inputs) for name in names}
+        seconds = race(contenders, 3 if tokens > 4 else 5, torch.device("cpu"))
+        winners.append(min((min(seconds[name]) * handicaps[name], name) for name in names)[1])
     return tuple(winners)
 
 
-def _seconds(layers: list[nn.Linear], forwards: dict[nn.Module, Forward], inputs: dict[int, torch.Tensor]) -> float:
-    started = time.perf_counter()
+def _multiply(layers: list[nn.Linear], forwards: dict[nn.Module, Forward], inputs: dict[int, torch.Tensor]) -> None:
     for layer in layers:
         forwards[layer](inputs[layer.in_features])
-    return time.perf_counter() - started
 
 
 def _layers(model: Model) -> list[nn.Linear]:

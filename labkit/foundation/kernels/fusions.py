@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from labkit.foundation.kernels.routines import KERNELS, STACKING, Forward
-from labkit.foundation.models.stamp import has_hooks
+from labkit.foundation.models.fingerprint import has_hooks
 
 QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 # By name, since a lookalike may differ only far into a text, where no short trial would see it.

@@ -17,7 +17,7 @@ import xxhash
 from torch import nn
 
 from labkit.foundation.files import cache_folder
-from labkit.foundation.notices import notice
+from labkit.foundation.notebook import notice
 
 SOURCE = Path(__file__).with_suffix(".c")
 FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fwrapv", "-shared", "-fPIC")

@@ -11,8 +11,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from labkit.foundation.kernels.fusions import Replacements, llama_blocks
 from labkit.foundation.kernels.native import Matrix, library
-from labkit.foundation.models.borrowing import Forwards, standing_in
-from labkit.foundation.models.stamp import has_hooks
+from labkit.foundation.models.fingerprint import has_hooks
+from labkit.foundation.models.patch import Forwards, standing_in
 from labkit.textbook.caches.store import Pool
 from labkit.textbook.passes import Pass
 
@@ -28,9 +28,13 @@ class LayerFields(ctypes.Structure):
 
 
 class PassFields(ctypes.Structure):
+    """`Pass` in native.c, which explains each field."""
+
     _fields_ = [
-        (name, c_int64) for name in ("layers", "heads", "key_heads", "head_dim", "tokens", "longest", "sinks")
-    ] + [(f"pointer_{number}", c_void_p) for number in range(13)]
+        *((name, c_int64) for name in ("layers", "heads", "key_heads", "head_dim", "tokens", "longest", "sinks")),
+        *((name, c_void_p) for name in ("layer", "windows", "pools", "tables", "starts", "places")),
+        *((name, c_void_p) for name in ("cos", "sin", "x", "normed", "wide", "attended", "gated")),
+    ]
 
 
 def native_pass(hf: Any, packed: Replacements, by_parts: Forwards) -> dict[nn.Module, Any]:
@@ -67,8 +71,8 @@ def _sizes(block: Any, products: list[Any]) -> tuple[int, ...]:
     return block.self_attn.head_dim, *(size for matrix in products for size in (matrix.inputs, matrix.outputs))
 
 
-def _is_small(step: Pass) -> bool:
-    return step.tokens_computed <= MOST_TOKENS or all(feed.end <= SHORT_ROW for feed in step.feeds)
+def _is_small(pass_: Pass) -> bool:
+    return pass_.tokens_computed <= MOST_TOKENS or all(feed.end <= SHORT_ROW for feed in pass_.feeds)
 
 
 class NativeLlama:
@@ -93,7 +97,7 @@ class NativeLlama:
 
     def __call__(self, **inputs: Any) -> Any:
         packed = inputs.get("packed")
-        if packed is None or packed.step is None or type(packed.pool) is not Pool or not _is_small(packed.step):
+        if packed is None or packed.pass_ is None or type(packed.pool) is not Pool or not _is_small(packed.pass_):
             with standing_in(self.by_parts):
                 return self.original(**inputs)
         x = self.body.embed_tokens.forward(inputs["input_ids"])  # [1, tokens, width]
@@ -103,24 +107,24 @@ class NativeLlama:
         return CausalLMOutputWithPast(logits=self.head(self.norm(x[:, inputs["logits_to_keep"]])))
 
     def run_layers(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, packed: Any) -> None:
-        pool, step, tokens, threads = packed.pool, packed.step, x.shape[1], torch.get_num_threads()
+        pool, pass_, tokens, threads = packed.pool, packed.pass_, x.shape[1], torch.get_num_threads()
         for number in set(self.numbers) - pool.layers.keys():
             nothing = x.new_empty(0, self.key_heads, self.head_dim)
             pool.write(number, x.new_empty(0, dtype=torch.long), nothing, nothing)
-        tables, starts, places = array("q"), array("q"), array("q")
-        for feed, lane in zip(step.feeds, packed.lanes, strict=True):
-            starts.fromlist([len(tables)] * feed.count)
+        slots, starts, places = array("q"), array("q"), array("q")
+        for feed, table in zip(pass_.feeds, packed.tables, strict=True):
+            starts.fromlist([len(slots)] * feed.count)
             places.extend(range(feed.start, feed.end))
-            tables.fromlist(lane.slots[: feed.end])
+            slots.fromlist(table.slots[: feed.end])
         longest = max(places) + 1
         windows = array("q", [packed.layout.windows[number] or 0 for number in self.numbers])
         pools = array("q", [tensor.data_ptr() for number in self.numbers for tensor in pool.layers[number]])
         room = [x.new_empty(tokens * width) for width in self.widths]
         scores = x.new_empty(threads * self.heads * (longest + 8))
         fields = PassFields(
-            *(len(self.numbers), self.heads, self.key_heads, self.head_dim, tokens, longest, step.sinks),
+            *(len(self.numbers), self.heads, self.key_heads, self.head_dim, tokens, longest, pass_.sinks),
             ctypes.addressof(self.layers),
-            *(each.buffer_info()[0] for each in (windows, pools, tables, starts, places)),
+            *(each.buffer_info()[0] for each in (windows, pools, slots, starts, places)),
             *(tensor.data_ptr() for tensor in (cos, sin, x, *room)),
         )
         library().llama(ctypes.addressof(fields), scores.data_ptr(), threads)  # type: ignore[union-attr]

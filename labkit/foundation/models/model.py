@@ -11,7 +11,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from labkit.errors import LabkitError
 from labkit.foundation.models import traits
-from labkit.foundation.models.stamp import Derived
+from labkit.foundation.models.fingerprint import Derived
 from labkit.textbook.device import is_ampere
 
 

@@ -1,6 +1,8 @@
 """What a config says about a model. A short probe cannot see a long window or context, so those are read here."""
 
 import inspect
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import DynamicCache
@@ -108,3 +110,45 @@ def cached_numbers(config: Any) -> int:
 def cache_bytes_per_token(config: Any, bytes_per_number: float = 4) -> float:
     layers = len(key_windows(config))
     return layers and layers * cached_numbers(config) * bytes_per_number
+
+
+SOUNDS_LIKE_A_LENGTH = re.compile(
+    r"window|chunk|floor|local_att|span|stride|extent|horizon|threshold|budget|compress|context"
+    r"|(block|pool|segment)_size|index\w*_top_?k|_tokens$|_len$|length$|positions?(_embeddings)?$"
+)
+NOT_LENGTHS = re.compile(
+    r"chunk_size_(feed_forward|lm_head)|layers?$|pattern$|^mask_|^(min|max)_(new_tokens|length)$|^max_source_positions$"
+    r"|^model_max_length$|^num_(assistant|query|image|additional)_tokens$"
+)
+# Rotary scaling with only these treats every position alike, or is covered by `context_limit`.
+PLAIN_ROPE = re.compile(
+    r"(rope_)?type|rope_theta|original_max_position_embeddings|beta_(fast|slow)|mscale\w*|truncate|mrope_\w+"
+    r"|((partial_rotary|attention|low_freq|high_freq|short|long)_)?factor"
+)
+
+
+def unknown_lengths(config: Any) -> dict[str, int]:
+    """Lengths at which the model may begin to behave differently, by their key, other than those read above."""
+    understood = {*CONTEXT_KEYS, "n_positions", "attention_chunk_size", "original_max_position_embeddings"}
+    if any(layer_windows(config)):
+        understood |= {"sliding_window", "window_size"}
+    if has_state(config):  # a scan gives the same in pieces of any size
+        understood |= {"chunk_size", "mamba_chunk_size"}
+    found = {name: length for name, length in _lengths(config.to_dict()) if name not in understood}
+    for rope in rope_settings(config):
+        strange = [name for name in rope if not PLAIN_ROPE.fullmatch(name) and name not in understood]
+        if strange and (length := rope.get("original_max_position_embeddings")):
+            found[strange[0]] = length
+    return found
+
+
+def _lengths(settings: dict[str, Any], inside_a_length: bool = False) -> Iterator[tuple[str, int]]:
+    for key, value in settings.items():
+        name = str(key)
+        is_length = inside_a_length or bool(SOUNDS_LIKE_A_LENGTH.search(name) and not NOT_LENGTHS.search(name))
+        if isinstance(value, dict) and not name.startswith(("vision", "audio")):
+            yield from _lengths(value, is_length)
+        elif is_length:
+            values = value if isinstance(value, list | tuple) else [value]
+            if lengths := [each for each in values if type(each) is int and each > 1]:
+                yield name, min(lengths)

@@ -8,16 +8,15 @@ import torch
 
 from labkit.errors import LabkitError
 from labkit.foundation.models.model import Model
-from labkit.foundation.request.causes import why_no_token
+from labkit.foundation.options import Options, parse, takes_options
+from labkit.foundation.request.exactness import why_no_token
 from labkit.foundation.request.job import Job, make_job
-from labkit.foundation.request.option_help import takes_options
-from labkit.foundation.request.options import Options, parse
 from labkit.foundation.request.parts import make_parts
 from labkit.foundation.results import environment
 from labkit.foundation.results.run import Run
 from labkit.foundation.results.trace import Trace
 from labkit.textbook.beams import BeamEngine
-from labkit.textbook.detokenizer import Text
+from labkit.textbook.detokenizer import Detokenizer
 from labkit.textbook.device import is_out_of_memory, synchronize
 from labkit.textbook.loop import Engine, NoToken
 from labkit.textbook.row import Row
@@ -67,7 +66,7 @@ def _run(job: Job, engine: Engine) -> Run:
     try:
         engine.run()
     except NoToken as error:
-        raise why_no_token(model, error.args[0]) from None
+        raise why_no_token(model, error.args[0], engine.sampler) from None
     except KeyboardInterrupt:
         for row in set(engine.scheduler.running).intersection(job.rows):
             _make_whole(row)
@@ -79,11 +78,11 @@ def _run(job: Job, engine: Engine) -> Run:
             row.finish("interrupted")
         warnings.warn(f"Interrupted: {len(rows) - len(unfinished)} of {len(rows)} rows had finished.", stacklevel=4)
     return Run(
-        texts=[row.text.text for row in rows],
+        texts=[row.detokenizer.text for row in rows],
         token_ids=[row.output for row in rows],
         finish_reasons=[str(row.finish_reason) for row in rows],
         logprobs=[row.logprobs for row in rows],
-        prompt_ids=[job.kind.prompt_ids(prompt, row) for prompt, row in zip(job.prompts, rows, strict=True)],
+        prompt_ids=[job.adapter.prompt_ids(prompt, row) for prompt, row in zip(job.prompts, rows, strict=True)],
         arrivals=[row.arrival for row in rows],
         beams=[[_describe(beam) for beam in beams.get(row.index, [])] for row in rows],
         trace=trace,
@@ -99,30 +98,30 @@ def _run(job: Job, engine: Engine) -> Run:
 def _make_whole(row: Row) -> None:
     """An interrupt can come between any two lines of `Row.append`. The output says how far it got."""
     del row.logprobs[len(row.output) :]
-    row.text = Text(row.text.tokenizer, row.text.special_ids, row.text.stops)
-    row.text.follow(row.tokens[: row.prompt_length])
+    row.detokenizer = Detokenizer(row.detokenizer.tokenizer, row.detokenizer.special_ids, row.detokenizer.stops)
+    row.detokenizer.follow(row.tokens[: row.prompt_length])
     for token in row.output:
-        row.text.add(token)
+        row.detokenizer.add(token)
     if row.finish_reason:
-        row.text.finish()
+        row.detokenizer.finish()
 
 
 def _describe_model(job: Job) -> dict[str, Any]:
     model = job.model
     facts: dict[str, Any] = {"model": model.name, "dtype": str(model.dtype).removeprefix("torch.")}
-    takes_positions = {"position_ids", "decoder_position_ids"} & model.arguments.keys() and not job.plan.route.bare
+    takes_positions = {"position_ids", "decoder_position_ids"} & model.arguments.keys() and not job.plan.backend.bare
     return facts | {"attention": model.attention, "takes_positions": bool(takes_positions)}
 
 
 def _describe(beam: Row) -> dict[str, Any]:
-    return {"text": beam.text.text, "token_ids": beam.output, "score": beam.score, "reason": beam.finish_reason}
+    return {"text": beam.detokenizer.text, "token_ids": beam.output, "score": beam.score, "reason": beam.finish_reason}
 
 
 def _labels(model: Model, rows: list[Row], trace: Trace) -> dict[int, str]:
     if (tokenizer := model.tokenizer) is None:
         return {}
     ids = {token for row in rows for token in row.tokens} | {model.pad_id}
-    for step in trace:
-        for feed in step.feeds:
+    for pass_ in trace:
+        for feed in pass_.feeds:
             ids.update(feed.tokens(feed.start))
     return {token: tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in sorted(ids)}

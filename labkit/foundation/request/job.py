@@ -1,25 +1,30 @@
 """A call of `generate`, checked and planned. Bad input is refused before the model does any work."""
 
+import secrets
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+from transformers import PrefixConstrainedLogitsProcessor
+
 from labkit.errors import LabkitError
-from labkit.foundation.inputs.kinds import kind_of
+from labkit.foundation.inputs.adapter import InputAdapter, Prompt
 from labkit.foundation.inputs.prompts import as_list
-from labkit.foundation.inputs.text import Prompt, TextInput
 from labkit.foundation.kernels.choice import rounded
+from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
-from labkit.foundation.models.state import goes_on_singly
+from labkit.foundation.models.recurrent import goes_on_singly
+from labkit.foundation.options import MODELS_OWN, Options
 from labkit.foundation.request import refusals, remarks
-from labkit.foundation.request.exactness import Reach, choose_route, takes_pads
-from labkit.foundation.request.memory import Sizes, stored_bytes
-from labkit.foundation.request.options import Options
+from labkit.foundation.request.backend import Backend, adapter_for
+from labkit.foundation.request.exactness import MaxLengths, choose_backend, takes_pads
+from labkit.foundation.request.memory import Sizes
 from labkit.foundation.request.plan import Circumstances, Plan, make_plan
 from labkit.foundation.request.probe import Probe
-from labkit.foundation.request.route import Route
-from labkit.foundation.request.rows import make_rows, row_defaults
+from labkit.textbook.detokenizer import Detokenizer
 from labkit.textbook.device import free_gpu_bytes
-from labkit.textbook.row import Row
+from labkit.textbook.row import Processor, Row
 
 CPU_CACHE_BYTES = 1 << 30
 WIDEST_RECTANGLE = 1024  # the prompt tokens of a row that the model's own attention gets at once, by default
@@ -27,26 +32,26 @@ WIDEST_RECTANGLE = 1024  # the prompt tokens of a row that the model's own atten
 
 @dataclass(frozen=True)
 class Job:
-    kind: TextInput
+    adapter: InputAdapter
     options: Options  # as asked, but for the defaults of single rows
     prompts: list[Prompt]
     rows: list[Row]  # one for each prompt
     plan: Plan
-    draft_route: Route | None  # of a draft model
+    draft_backend: Backend | None  # of a draft model
     notes: list[str]
     lossy: list[str]
 
     @property
     def model(self) -> Model:
-        return self.kind.model
+        return self.adapter.model
 
 
 def make_job(model: Model, prompts: Any, asked: Options) -> Job:
     refusals.check_model(model, asked)
-    kind = kind_of(model)
-    read = kind.read(as_list(prompts), asked)
-    options = replace(asked, **row_defaults(kind, read, asked))  # type: ignore[arg-type]
-    rows = make_rows(kind, read, options)
+    adapter = adapter_for(model)
+    read = adapter.read(as_list(prompts), asked)
+    options = replace(asked, **row_defaults(adapter, read, asked))  # type: ignore[arg-type]
+    rows = make_rows(adapter, read, options)
     live = [row for row in rows if row.limit]
     models = [model, options.draft] if isinstance(options.draft, Model) else [model]
     if live:
@@ -58,22 +63,22 @@ def make_job(model: Model, prompts: Any, asked: Options) -> Job:
         each.derived.check(each.hf)
     notes: list[str] = []
     lengths = [row.slots_needed for row in live]
-    reach = Reach(max(lengths, default=0), sum(lengths))
+    longest = MaxLengths(max(lengths, default=0), sum(lengths))
     probes = [Probe(each) for each in models]
-    routes = [choose_route(probes[0], options, reach, notes)]
-    routes += [
-        choose_route(probe, Options(kernel=options.kernel, tuned_for=options.tuned_for), reach, [])
+    backends = [choose_backend(probes[0], options, longest, notes)]
+    backends += [
+        choose_backend(probe, Options(kernel=options.kernel, tuned_for=options.tuned_for), longest, [])
         for probe in probes[1:]
     ]
-    if options.compile and not takes_pads(probes[0], routes[0], reach):
+    if options.compile and not takes_pads(probes[0], backends[0], longest):
         raise LabkitError(f"compile pads to a fixed shape, which {model.name} cannot take. Leave it out.")
 
     given = Circumstances(
         on_gpu=options.for_gpu(model.device.type),
-        sizes=replace(_sizes(probes, routes[0]), arrive_whole=any(prompt.front for prompt in read)),
+        sizes=replace(_sizes(probes, backends[0]), arrive_whole=any(prompt.front for prompt in read)),
         room=free_gpu_bytes(model.device) // 3 or CPU_CACHE_BYTES,  # the rest is for activations
-        shares_keys=not kind.cross_attends,
-        takes_pads=all(takes_pads(probe, route, reach) for probe, route in zip(probes, routes, strict=True)),
+        shares_keys=not adapter.cross_attends,
+        takes_pads=all(takes_pads(probe, backend, longest) for probe, backend in zip(probes, backends, strict=True)),
     )
     if goes_on_singly(model):
         options = replace(options, share_prefix=bool(options.share_prefix))
@@ -81,36 +86,102 @@ def make_job(model: Model, prompts: Any, asked: Options) -> Job:
             f"{model.name} goes on from its state only one token at a time, so what follows a prefix or a chunk is "
             "fed singly. A prefix is shared only with share_prefix=True."
         )
-    elif _needs_chunks(live, options, routes):
+    elif _needs_chunks(live, options, backends):
         options = replace(options, chunk_size=WIDEST_RECTANGLE, chunk_remainder="short")
         notes.append(
             f"Long prompts are fed in chunks of {WIDEST_RECTANGLE:,} tokens, since outside the packed layout the "
             "memory of a pass grows with the square of its width. chunk_size sets another size."
         )
-    plan = make_plan(live, options, routes[0], given, notes)
-    notes += remarks.notes(kind, asked, plan.route)
-    draft_route = routes[1] if len(routes) > 1 else None
+    plan = make_plan(live, options, backends[0], given, notes)
+    notes += remarks.notes(adapter, asked, plan.backend)
+    draft_backend = backends[1] if len(backends) > 1 else None
     # Other guesses would give a seeded row other samples.
     may_round = options.kernel == "auto" and not any(row.temperature for row in live)
-    if draft_route and may_round and (kernels := rounded(models[1], draft_route.kernels)) != draft_route.kernels:
-        draft_route = replace(draft_route, kernels=kernels)
+    if draft_backend and may_round and (kernels := rounded(models[1], draft_backend.kernels)) != draft_backend.kernels:
+        draft_backend = replace(draft_backend, kernels=kernels)
         notes.append("The draft's weights are rounded to 8 bits. That can change its guesses, but not the answer.")
-    return Job(kind, options, read, rows, plan, draft_route, notes, list(remarks.lossy(model, options)))
+    return Job(adapter, options, read, rows, plan, draft_backend, notes, list(remarks.lossy(model, options)))
 
 
-def _needs_chunks(rows: list[Row], options: Options, routes: list[Route]) -> bool:
+def _needs_chunks(rows: list[Row], options: Options, backends: list[Backend]) -> bool:
     is_long = any(row.prompt_length > WIDEST_RECTANGLE for row in rows)
-    is_rectangle = any(route.layout != "packed" for route in routes)
+    is_rectangle = any(backend.layout != "packed" for backend in backends)
     return is_long and is_rectangle and options.chunk_size is None and options.cache != "none"
 
 
-def _sizes(probes: list[Probe], route: Route) -> Sizes:
+def _sizes(probes: list[Probe], backend: Backend) -> Sizes:
     """The target's layers, and then a draft model's, which are never rounded or dropped."""
     layers = []
     for probe in probes:
-        own = route if probe is probes[0] else Route(route.layout, "dynamic")
+        own = backend if probe is probes[0] else Backend(backend.layout, "dynamic")
         windows = own.windows(probe.model.config) if own.cache == "sliding" else []
-        for layer, *parts in probe.plainest.shapes:
-            size = sum(stored_bytes(shape, probe.model.dtype.itemsize, own) for shape in parts)  # type: ignore[arg-type]
+        for layer, key, value in probe.plainest.shapes:
+            size = sum(own.pool.bytes_per_token(*shape, probe.model.dtype.itemsize) for shape in (key, value))
             layers.append((windows[layer] if layer < len(windows) else None, size))  # a looped model has more
-    return Sizes(tuple(layers), state=0 if route.cache == "none" else probes[0].plainest.state_bytes)
+    return Sizes(tuple(layers), state=0 if backend.cache == "none" else probes[0].plainest.state_bytes)
+
+
+COLDEST, HOTTEST = 1e-30, 1e30  # past these, float32 cannot divide by a temperature
+
+
+def row_defaults(adapter: InputAdapter, prompts: list[Prompt], options: Options) -> dict[str, object]:
+    """Values for the options about single rows that the caller left open."""
+    model, limit, temperature = adapter.model, options.max_new_tokens, options.temperature
+    if limit is None:
+        context = traits.context_limit(model.config)[0] or 1 << 30
+        limit = max(
+            1, adapter.default_new_tokens(context - max((len(each.ids) - each.front for each in prompts), default=0))
+        )
+    if temperature is None:
+        temperature = 1.0 if options.top_k or options.top_p else 0.0
+    eos = model.eos_ids if options.eos_token_id == MODELS_OWN else options.eos_token_id
+    eos_ids = [token for token in (eos if isinstance(eos, list) else [eos]) if token is not None]
+    return {"max_new_tokens": limit, "temperature": temperature, "eos_token_id": eos_ids}
+
+
+def make_rows(adapter: InputAdapter, prompts: list[Prompt], options: Options) -> list[Row]:
+    """`options` has been filled in with `row_defaults`."""
+    names = ("max_new_tokens", "stop", "stop_when", "temperature", "seed", "arrivals")
+    settings = zip(prompts, *(options.per_row(name, len(prompts)) for name in names), strict=True)
+    special_ids = adapter.model.special_ids
+    rows: list[Row] = []
+    repeats: Counter[tuple[object, int]] = Counter()
+    for index, (prompt, limit, stops, stop_when, temperature, seed, arrival) in enumerate(settings):
+        row = Row(
+            index,
+            prompt.ids.copy(),
+            len(prompt.ids),
+            limit=limit,
+            eos_ids=options.eos_token_id,
+            stop_when=stop_when,
+            processors=[_for_row(processor, index, prompt.front) for processor in options.logits_processors],
+            temperature=min(temperature, HOTTEST) if (temperature or 0) > COLDEST else 0.0,
+            arrival=arrival or 0.0,
+            source_length=prompt.source_length,
+            detokenizer=Detokenizer(adapter.model.tokenizer, special_ids, stops),
+            finish_reason=None if limit else "length",
+        )
+        row.detokenizer.follow(adapter.prompt_ids(prompt, row) if prompt.images else prompt.ids)
+        if row.temperature:
+            # Keyed by the prompt, not by its place in the list. Copies of a prompt get streams of their own.
+            given = prompt.ids if prompt.source is None else prompt.source
+            key = (secrets.token_hex() if seed is None else seed, hash(tuple(given[:: len(given) // 9999 + 1])))
+            row.seed = f"{key} {repeats[key]}"
+            repeats[key] += 1
+        rows.append(row)
+    return rows
+
+
+def _for_row(processor: Processor, index: int, front: int) -> Processor:
+    if isinstance(processor, PrefixConstrainedLogitsProcessor):
+        # It counts prompts and beams by their place in a batch, and ours hand it one row at a time.
+        allowed = processor._prefix_allowed_tokens_fn
+        processor = PrefixConstrainedLogitsProcessor(lambda _, history: allowed(index, history), num_beams=1)
+    if not front:
+        return processor
+
+    def on_the_text(history: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return processor(history[:, front:], scores)
+
+    on_the_text.__name__ = getattr(processor, "__name__", type(processor).__name__)  # for error messages
+    return on_the_text

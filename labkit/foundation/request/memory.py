@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from labkit.errors import LabkitError
-from labkit.foundation.request.options import Options
-from labkit.foundation.request.route import Route
-from labkit.textbook.caches.quantized import SMALLEST_GROUP
+from labkit.foundation.options import Options
+from labkit.foundation.request.backend import Backend
 from labkit.textbook.prefix_tree import prefixes_of
 from labkit.textbook.row import Row
 
@@ -41,20 +40,12 @@ class Memory:
     preempts: bool
 
 
-def stored_bytes(shape: tuple[int, ...], bytes_per_number: float, route: Route) -> int:
-    """Of one token's key, or its value: [heads, head_dim]."""
-    heads, head_dim = shape
-    if route.cache != "quantized":
-        return int(heads * head_dim * bytes_per_number)
-    return heads * head_dim * route.cache_bits // 8 + 4 * (heads if head_dim >= SMALLEST_GROUP else 1)
-
-
 def plan_memory(
-    rows: list[Row], options: Options, route: Route, sizes: Sizes, prefix_length: int, max_rows: int, budget: float
+    rows: list[Row], options: Options, backend: Backend, sizes: Sizes, prefix_length: int, max_rows: int, budget: float
 ) -> Memory:
     slots, preempts = math.inf, False
     if options.memory_limit and rows:
-        needs = {row: _slots_alone(row, options, route, sizes, prefix_length) for row in rows}
+        needs = {row: _slots_alone(row, options, backend, sizes, prefix_length) for row in rows}
         largest = max(needs, key=needs.__getitem__)
         keys = math.ceil(needs[largest]) * sizes.token if sizes.layers else 0
         needed = keys + sizes.state * options.num_beams
@@ -69,13 +60,13 @@ def plan_memory(
             max_rows, for_keys = _set_states_aside(rows, options, sizes, prefix_length, max_rows, keys)
         if sizes.layers:
             slots = int(for_keys // sizes.token)
-            slots -= slots % route.block_size if route.cache == "paged" else 0
-            if _must_be_promised(largest, options, route, sizes):
+            slots -= slots % backend.block_size if backend.cache == "paged" else 0
+            if _must_be_promised(largest, options, backend, sizes):
                 max_rows = min(max_rows, int(slots // needs[largest]))
             else:
-                preempts = route.cache != "static"
+                preempts = backend.cache != "static"
     static_slots = 0
-    if route.cache == "static" and rows:
+    if backend.cache == "static" and rows:
         static_slots, max_rows = _reserve(rows, options, prefix_length, max_rows, min(budget, slots - prefix_length))
     return Memory(sizes, slots, static_slots, max_rows, preempts)
 
@@ -94,30 +85,30 @@ def _set_states_aside(
     return fitting, room - fitting * state
 
 
-def has_room_to_share(rows: list[Row], options: Options, route: Route, sizes: Sizes, prefix_length: int) -> bool:
+def has_room_to_share(rows: list[Row], options: Options, backend: Backend, sizes: Sizes, prefix_length: int) -> bool:
     """Whether the limit leaves a shared prefix its state, beside any one row."""
     if not (sizes.state and options.memory_limit and rows):
         return True
-    slots = max(_slots_alone(row, options, route, sizes, prefix_length) for row in rows)
+    slots = max(_slots_alone(row, options, backend, sizes, prefix_length) for row in rows)
     keys = math.ceil(slots) * sizes.token if sizes.layers else 0
     return keys + sizes.state * (options.num_beams + 1) <= options.memory_limit
 
 
-def _must_be_promised(row: Row, options: Options, route: Route, sizes: Sizes) -> bool:
+def _must_be_promised(row: Row, options: Options, backend: Backend, sizes: Sizes) -> bool:
     """Beams move in step and an encoder's keys lie outside the store, so these get their worst case on admission."""
-    return options.num_beams > 1 or bool(row.source_length) or route.cache == "none" or sizes.arrive_whole
+    return options.num_beams > 1 or bool(row.source_length) or backend.cache == "none" or sizes.arrive_whole
 
 
-def _slots_alone(row: Row, options: Options, route: Route, sizes: Sizes, prefix_length: int) -> float:
+def _slots_alone(row: Row, options: Options, backend: Backend, sizes: Sizes, prefix_length: int) -> float:
     slots: float = options.cache_capacity or row.slots_needed
-    promised = _must_be_promised(row, options, route, sizes)
-    if route.cache == "sliding" and not promised:
+    promised = _must_be_promised(row, options, backend, sizes)
+    if backend.cache == "sliding" and not promised:
         at_once = max(min(options.chunk_size or row.prompt_length, row.prompt_length), 1 + (options.draft_tokens or 0))
-        kept = {window: window - 1 + route.sinks + at_once if window else slots for window in sizes.shares}
+        kept = {window: window - 1 + backend.sinks + at_once if window else slots for window in sizes.shares}
         slots = sum(share * min(slots, kept[window]) for window, share in sizes.shares.items())
-    if route.cache == "paged":
-        slots += -slots % route.block_size
-        slots += route.block_size if promised and prefix_length else 0  # the prefix keeps a last block of its own
+    if backend.cache == "paged":
+        slots += -slots % backend.block_size
+        slots += backend.block_size if promised and prefix_length else 0  # the prefix keeps a last block of its own
     # An encoder's keys are stacked anew when the batch changes, so for a moment there are two of them.
     return (slots + 2 * row.source_length) * options.num_beams
 
@@ -132,14 +123,14 @@ def _reserve(rows: list[Row], options: Options, prefix_length: int, max_rows: in
         else:
             prefix.reserved = range(prefix_length)
     widest, beams = max(needs.values()), options.num_beams
-    lanes = min(len(rows), max_rows) + min(len(repeated), max_rows)
-    # Lanes of one width are read as one view. Beams need them too: any beam must fit where another has left.
-    even = beams > 1 or options.compile or lanes * widest <= budget
+    tables = min(len(rows), max_rows) + min(len(repeated), max_rows)
+    # Slot tables of one width are read as one view. Beams need them too: any beam must fit where another has left.
+    even = beams > 1 or options.compile or tables * widest <= budget
     for row, need in (needs | repeated).items():
         row.reserved = range(prefix_length, prefix_length + (widest if even else need))
     if even:
-        fitting = int(max(1, min(lanes, budget / (widest * beams))))
-        return prefix_length + fitting * beams * widest, max_rows if fitting == lanes else fitting
+        fitting = int(max(1, min(tables, budget / (widest * beams))))
+        return prefix_length + fitting * beams * widest, max_rows if fitting == tables else fitting
     alone = max(need + repeated.get(row.parent, 0) for row, need in needs.items())  # type: ignore[arg-type]
-    together = sum(sorted([*needs.values(), *repeated.values()])[-lanes:])
+    together = sum(sorted([*needs.values(), *repeated.values()])[-tables:])
     return prefix_length + int(max(alone, min(budget, together))), max_rows

@@ -1,35 +1,36 @@
 """From a planned job to the parts that the loop is handed."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from labkit.errors import LabkitError
-from labkit.foundation.adaptive import Adaptive, ConfidentDrafter, ConfidentLookup
-from labkit.foundation.gpu.graphs import Graphs
-from labkit.foundation.gpu.sampling import BatchSampler
-from labkit.foundation.inputs.text import Decoding
+from labkit.foundation.gpu.graphs import GraphRunner
 from labkit.foundation.models.model import Model
-from labkit.foundation.request.callbacks import Callbacks
+from labkit.foundation.models.runner import TransformersRunner
+from labkit.foundation.options import Options
+from labkit.foundation.request.backend import Backend, make_runner, make_store
 from labkit.foundation.request.job import Job
-from labkit.foundation.request.options import Options
 from labkit.foundation.request.plan import Plan
-from labkit.foundation.request.prefix_cache import PrefixCache, cache_listeners
+from labkit.foundation.request.prefix import prefix_caching
 from labkit.foundation.request.probe import Probe, distance
-from labkit.foundation.request.route import make_decoding, make_store
-from labkit.foundation.request.stored_prefix import stored_prefix_listeners
 from labkit.foundation.results.trace import Trace
 from labkit.textbook.caches.sliding import SlidingStore
-from labkit.textbook.device import Clock
+from labkit.textbook.device import Clock, put
 from labkit.textbook.loop import Listener, Parts, Speculation
 from labkit.textbook.preemption import PreemptingScheduler
-from labkit.textbook.row import Processor, Row
+from labkit.textbook.row import Processor, Row, SamplePoint
+from labkit.textbook.sampling import Sampler
 from labkit.textbook.scheduler import Scheduler
-from labkit.textbook.speculation.check import SpeculativeSampler
+from labkit.textbook.speculation.adaptive import Adaptive, ConfidentDrafter, ConfidentLookup
+from labkit.textbook.speculation.check import DraftSampler, SpeculativeSampler
 from labkit.textbook.speculation.draft_lengths import ByRule, DraftLengths, heuristic
 from labkit.textbook.speculation.drafters import Drafter, FunctionDrafter, Lookup, ModelDrafter
 
@@ -37,43 +38,41 @@ from labkit.textbook.speculation.drafters import Drafter, FunctionDrafter, Looku
 def make_parts(job: Job) -> Parts:
     model, options, plan = job.model, job.options, job.plan
     live, trace, clock = [row for row in job.rows if row.limit], Trace(), Clock()
-    scheduler = make_scheduler(live, plan, plan.route.windows(model.config), model.device, clock)
-    store = scheduler.store
+    scheduler = make_scheduler(live, plan, plan.backend.windows(model.config), model.device, clock)
+
+    def runner(model: Model, backend: Backend, **more: Any) -> TransformersRunner:
+        if options.cuda_graphs and live and backend.layout == "packed":
+            longest = max(row.slots_needed for row in job.rows)
+            allowed = 4 * Probe(model).rounding(longest)
+            more["kind"] = partial(
+                GraphRunner, longest=longest, agrees=lambda *both: distance(*both) <= allowed, notes=job.notes
+            )
+        return make_runner(model, backend, scheduler.store, trace, clock, prefix_length=plan.prefix_length, **more)
+
     columns = max((row.reserved.stop for row in live), default=0) if options.compile else 0
-    common: dict[str, Any] = {"store": store, "trace": trace, "clock": clock, "prefix_length": plan.prefix_length}
-    target = make_decoding(model, plan.route, **common, compiled_columns=columns, map_memory=options.map_memory)
-    draft = make_decoding(options.draft, job.draft_route, **common, role="draft") if job.draft_route else None
-    if options.cuda_graphs and live:
-        target, draft = _with_graphs(target, job), draft and _with_graphs(draft, job)
-    sampler = _sampler(job)
-    listeners = [
-        *(cache_listeners if isinstance(options.prefix, PrefixCache) else stored_prefix_listeners)(job, store),
-        PreemptionLog(scheduler, trace),
-        *job.kind.listeners(job.prompts, options, target, draft, job.notes),
-    ]
+    runners = [runner(model, plan.backend, compiled_columns=columns, map_memory=options.map_memory)]
+    if job.draft_backend:
+        runners.append(runner(options.draft, job.draft_backend, role="draft"))
+    listeners: list[Listener] = [prefix_caching(job, scheduler.store)] if options.prefix else []
+    listeners.append(PreemptionLog(scheduler, trace))
+    listeners += runners[0].adapter.listeners(job.prompts, options, runners, job.notes)
     if options.on_token or options.on_progress:
         listeners.append(Callbacks(options, job.rows))
-    speculation = None
-    if options.draft is not None:
-        speculation = _speculation(job, draft, sampler, scheduler)
-    return Parts(
-        scheduler=scheduler,
-        target=target.runner,
-        sampler=sampler if any(row.temperature or row.processors for row in live) else None,
-        speculation=speculation,
-        listeners=listeners,
-    )
+    speculation = None if options.draft is None else _speculation(job, runners[-1], scheduler)
+    sampler = _sampler(job, SpeculativeSampler if speculation else Sampler)
+    is_greedy = not sampler.processors and not any(row.temperature or row.processors for row in live)
+    return Parts(scheduler, runners[0], None if is_greedy else sampler, speculation, listeners)
 
 
 def make_scheduler(
     rows: list[Row], plan: Plan, windows: list[int | None], device: torch.device, clock: Clock
 ) -> Scheduler:
     memory = plan.memory
-    store = make_store(plan.route, windows, device, memory.static_slots)
+    store = make_store(plan.backend, windows, device, memory.static_slots)
     store.limit = memory.slots
     if isinstance(store, SlidingStore):
         store.shares = memory.sizes.shares
-    return (PreemptingScheduler if memory.preempts else Scheduler)(rows, plan.rules, store, clock)
+    return (PreemptingScheduler if memory.preempts else Scheduler)(rows, plan.scheduler_config, store, clock)
 
 
 @dataclass(frozen=True)
@@ -104,35 +103,30 @@ def _checked_rule(rule: Callable[[int, int], Any]) -> Callable[[int, int], int]:
     return length
 
 
-def _with_graphs(decoding: Decoding, job: Job) -> Decoding:
-    longest = max(row.slots_needed for row in job.rows)
-    allowed = 4 * Probe(decoding.call.reader.model).rounding(longest)
-    graphs = Graphs(decoding.call, longest, lambda ours, plain: distance(ours, plain) <= allowed, job.notes)
-    return replace(decoding, runner=replace(decoding.runner, decoder=graphs))
-
-
-def _sampler(job: Job) -> SpeculativeSampler:
-    options = job.options
-    if not job.plan.for_gpu or not job.rows:
-        return SpeculativeSampler(_filters(options))
-    processors = job.rows[0].processors
-    own = processors[: len(processors) - len(options.logits_processors)]
-    return BatchSampler(_filters(options), own, seeded=options.seed is not None)
-
-
-def _filters(options: Options) -> list[Processor]:
+def _sampler(job: Job, kind: type[Sampler]) -> Sampler:
+    options, processors = job.options, job.adapter.processors(job.options)
+    if options.repetition_penalty not in (None, 1):
+        processors.insert(0, partial(_penalise, RepetitionPenaltyLogitsProcessor(float(options.repetition_penalty))))
     filters: list[Processor] = [TopKLogitsWarper(options.top_k)] if options.top_k else []
     if options.top_p is not None and options.top_p < 1:
         filters.append(TopPLogitsWarper(options.top_p))
-    return filters
+    return kind(processors, filters, seeded=options.seed is not None)
 
 
-def _speculation(job: Job, draft: Decoding | None, sampler: SpeculativeSampler, scheduler: Scheduler) -> Speculation:
-    given, plan = job.options.draft, job.plan
-    lengths = make_schedule(plan, _decoder_size(given) / _decoder_size(job.model) if draft else 0.0, scheduler)
+def _penalise(penalty: Processor, points: list[SamplePoint], scores: torch.Tensor) -> torch.Tensor:
+    """A token is penalised once however often it occurs, so a short history is filled up with one of its own."""
+    histories = [point.history for point in points]
+    longest = max(map(len, histories))
+    filled = np.array([history + history[:1] * (longest - len(history)) for history in histories])
+    return penalty(put(filled, scores.device), scores)
+
+
+def _speculation(job: Job, runner: TransformersRunner, scheduler: Scheduler) -> Speculation:
+    given, is_a_model = job.options.draft, runner.role == "draft"
+    lengths = make_schedule(job.plan, _decoder_size(given) / _decoder_size(job.model) if is_a_model else 0.0, scheduler)
     drafter: Drafter
-    if draft:
-        parts = (draft.runner, sampler, plan.rules, job.model.logits_size)
+    if is_a_model:
+        parts = (runner, _sampler(job, DraftSampler), scheduler.next_chunk, job.model.logits_size)
         drafter = ConfidentDrafter(*parts, lengths) if isinstance(lengths, Adaptive) else ModelDrafter(*parts)
     elif given == "lookup":
         drafter = ConfidentLookup(lengths) if isinstance(lengths, Adaptive) else Lookup()
@@ -157,3 +151,22 @@ def _checked(function: Callable[..., Any], vocabulary: int) -> Callable[[list[in
 
 def _decoder_size(model: Model) -> int:
     return (model.hf.get_decoder() if model.hf.config.is_encoder_decoder else model.hf).num_parameters()
+
+
+class Callbacks(Listener):
+    """The caller's `on_token` and `on_progress`."""
+
+    def __init__(self, options: Options, rows: list[Row]) -> None:
+        self.on_token, self.on_progress = options.on_token, options.on_progress
+        self.shown: Counter[int] = Counter()  # characters, by row
+        self.total, self.done = len(rows), sum(row.finish_reason is not None for row in rows)
+
+    def token(self, row: Row) -> None:
+        self.done += row.finish_reason is not None
+        if self.on_token:
+            new_text, self.shown[row.index] = row.detokenizer.text[self.shown[row.index] :], len(row.detokenizer.text)
+            self.on_token(row.index, row.output[-1], new_text)
+
+    def stepped(self) -> None:
+        if self.on_progress:
+            self.on_progress(self.done, self.total)

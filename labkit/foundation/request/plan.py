@@ -1,18 +1,20 @@
 """The plan of a run: every option that the caller left open, decided once. Making it needs no weights."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from labkit.errors import LabkitError
-from labkit.foundation.request.memory import Memory, Sizes, plan_memory
-from labkit.foundation.request.options import Options
-from labkit.foundation.request.route import Route
-from labkit.foundation.request.sharing import plan_sharing
+from labkit.foundation.image_tokens import image_ends
+from labkit.foundation.options import Options
+from labkit.foundation.request.backend import Backend
+from labkit.foundation.request.memory import Memory, Sizes, has_room_to_share, plan_memory
 from labkit.textbook import admission
+from labkit.textbook.prefix_tree import acquire, prefixes_of, share_prefixes, shared_length
 from labkit.textbook.row import Row
-from labkit.textbook.scheduler import Rules
+from labkit.textbook.scheduler import SchedulerConfig
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,8 @@ class Circumstances:
 
 @dataclass(frozen=True)
 class Plan:
-    route: Route
-    rules: Rules
+    backend: Backend
+    scheduler_config: SchedulerConfig
     share_prefix: bool
     prefix_length: int  # tokens that every row shares
     memory: Memory
@@ -39,26 +41,26 @@ class Plan:
 
     def settings(self, options: Options) -> dict[str, Any]:
         """The options in force."""
-        rules = self.rules
-        decided = {"layout": self.route.layout, "cache": self.route.cache, "share_prefix": self.share_prefix}
-        decided |= {"continuous": rules.continuous, "max_rows": rules.max_rows}
+        config = self.scheduler_config
+        decided = {"layout": self.backend.layout, "cache": self.backend.cache, "share_prefix": self.share_prefix}
+        decided |= {"continuous": config.continuous, "max_rows": config.max_rows}
         decided["tuned_for"] = "gpu" if self.for_gpu else "cpu"
-        for name, limit in (("token_budget", rules.token_budget), ("pass_tokens", rules.pass_tokens)):
+        for name, limit in (("token_budget", config.token_budget), ("pass_tokens", config.pass_tokens)):
             decided[name] = limit if limit < math.inf else None
         if options.draft is not None:
             schedule = getattr(self.draft_schedule, "__name__", self.draft_schedule)
             decided |= {"draft_schedule": schedule, "draft_tokens": self.draft_tokens}
         if options.compile:
             decided["kernel"] = "torch"
-        return options.described() | decided | {"kernels": list(self.route.kernels)}
+        return options.described() | decided | {"kernels": list(self.backend.kernels)}
 
 
-def make_plan(rows: list[Row], options: Options, route: Route, given: Circumstances, notes: list[str]) -> Plan:
+def make_plan(rows: list[Row], options: Options, backend: Backend, given: Circumstances, notes: list[str]) -> Plan:
     """It also gives each row its parent, its size and its reservation."""
-    share_prefix, prefix_length = plan_sharing(rows, options, route, given.shares_keys, given.sizes, notes)
-    packed = route.layout == "packed"
+    share_prefix, prefix_length = plan_sharing(rows, options, backend, given.shares_keys, given.sizes, notes)
+    packed = backend.layout == "packed"
     # In a rectangle, a newcomer's prompt would pad every decoding row. Rows with a state take turns instead.
-    pads_nobody = packed or bool(given.sizes.state and route.layout != "equal_length")
+    pads_nobody = packed or bool(given.sizes.state and backend.layout != "equal_length")
     continuous = pads_nobody and options.drop_finished if options.continuous is None else options.continuous
     max_rows = options.max_rows or (256 if given.on_gpu else 32)
     if given.sizes.state and not (options.max_rows or options.memory_limit):
@@ -72,13 +74,13 @@ def make_plan(rows: list[Row], options: Options, route: Route, given: Circumstan
         # Only a CPU's packed attention never lays the prefix out again for each row.
         own = (options.cache_capacity or row.slots_needed) - (prefix_length if packed and not given.on_gpu else 0)
         row.size = (own + row.source_length) * options.num_beams
-    memory = plan_memory(rows, options, route, given.sizes, prefix_length, max_rows, budget)
+    memory = plan_memory(rows, options, backend, given.sizes, prefix_length, max_rows, budget)
     default_pass = 16384 if given.on_gpu else 1024  # on a CPU, larger passes fall out of its caches
-    rules = Rules(
-        order=_order(rows, options, route),
+    config = SchedulerConfig(
+        order=_order(rows, options, backend),
         max_rows=memory.max_rows,
         token_budget=budget,
-        equal_lengths=route.layout == "equal_length",
+        equal_lengths=backend.layout == "equal_length",
         continuous=continuous,
         drop_finished=options.drop_finished,
         pass_tokens=options.pass_tokens or (default_pass if packed else math.inf),
@@ -87,10 +89,10 @@ def make_plan(rows: list[Row], options: Options, route: Route, given: Circumstan
     )
     schedule = _draft_schedule(rows, options, notes)
     draft_tokens = options.draft_tokens or (16 if schedule == "adaptive" else 5)
-    return Plan(route, rules, share_prefix, prefix_length, memory, schedule, draft_tokens, given.on_gpu)
+    return Plan(backend, config, share_prefix, prefix_length, memory, schedule, draft_tokens, given.on_gpu)
 
 
-def _order(rows: list[Row], options: Options, route: Route) -> Callable[[Row], Any]:
+def _order(rows: list[Row], options: Options, backend: Backend) -> Callable[[Row], Any]:
     name = options.order or ("longest_first" if options.sort else "first_come")
     policy = name if callable(name) else getattr(admission, name)
     stored = getattr(options.prefix, "cached_length", lambda tokens: 0)  # a PrefixCache changes as the run goes on
@@ -103,7 +105,7 @@ def _order(rows: list[Row], options: Options, route: Route) -> Callable[[Row], A
         if not all(isinstance(part, int | float) for part in (value if isinstance(value, tuple) else [value])):
             raise LabkitError(f"An order function must return a number or a tuple of numbers, not {value!r:.80}.")
         value = value if isinstance(value, tuple) else (value,)
-        if route.layout == "equal_length" and not options.order:
+        if backend.layout == "equal_length" and not options.order:
             value = (-row.prompt_length, *value)
         # In a tie, rows with one prefix stay together, so that it need not be kept for long.
         return value, group[row.parent] if name in ("longest_first", "longest_prefix_first") else 0
@@ -118,3 +120,61 @@ def _draft_schedule(rows: list[Row], options: Options, notes: list[str]) -> Any:
         notes.append("The adaptive schedule reads the clock, so seeded sampling uses the heuristic one.")
         return "heuristic"
     return schedule
+
+
+WORTH_SHARING = 4  # tokens; a shorter prefix does not pay for its extra pass
+
+
+def plan_sharing(
+    rows: list[Row], options: Options, backend: Backend, shares_keys: bool, sizes: Sizes, notes: list[str]
+) -> tuple[bool, int]:
+    """Give each row its parent. Returns whether anything is shared, and how many tokens all the rows share."""
+    if options.share_prefix and not shares_keys:
+        notes.append("An encoder-decoder's rows have no keys in common, so nothing is shared.")
+    if options.share_prefix is False or backend.cache == "none" or not shares_keys:
+        return False, 0
+    common, paged = shared_length(rows), backend.cache == "paged"
+    wanted = bool(options.share_prefix or options.prefix or paged or common >= WORTH_SHARING)
+    common = common if wanted else 0
+    if common and not has_room_to_share(rows, options, backend, sizes, common):
+        notes.append("The memory limit has no room for a shared prefix's recurrent state, so nothing is shared.")
+        return False, 0
+    # Below the prefix of all rows they part unevenly, and under a limit some rows are promised their memory in advance.
+    promised = options.num_beams > 1 or sizes.state or sizes.arrive_whole
+    goes_deeper = backend.layout != "equal_length" and not (promised and options.memory_limit)
+    if paged and goes_deeper:
+        share_prefixes({row: row.prompt_length - 1 for row in rows})
+        return True, common
+    copies = _copies(rows, options, common, sizes) if goes_deeper and options.num_beams == 1 else {}
+    if wanted or copies:
+        share_prefixes({row: copies.get(row, common) for row in rows})
+        _flatten(rows, common)
+    return wanted or bool(copies), common
+
+
+def _copies(rows: list[Row], options: Options, common: int, sizes: Sizes) -> dict[Row, int]:
+    """The length of what a row has in common with some others: a whole prompt, as for sampling, or up to an image."""
+    if options.compile:
+        return {}
+    ends = {row: sorted({*image_ends(row.tokens), row.prompt_length}) for row in rows}
+    counts = Counter(tuple(row.tokens[:end]) for row in rows for end in ends[row])
+    slots = options.memory_limit / sizes.token if options.memory_limit else options.token_budget or float("inf")
+    lengths = {}
+    for row in rows:
+        repeated = max((end for end in ends[row] if counts[tuple(row.tokens[:end])] > 1), default=0)
+        length = min(repeated, row.prompt_length - 1)
+        fits = length + 1 + (options.cache_capacity or row.slots_needed) <= slots  # a static cache holds it and a copy
+        if fits and length - common >= WORTH_SHARING:
+            lengths[row] = length
+    return lengths
+
+
+def _flatten(rows: list[Row], common: int) -> None:
+    """Only blocks share for free. Elsewhere, a repeated prompt starts straight from the prefix of all rows."""
+    chains = [list(prefixes_of(row)) for row in rows]
+    for chain in filter(None, chains):
+        if len(chain[0].tokens) > common:
+            chain[0].parent = chain[-1] if common else None
+        chain[0].users = chain[-1].users = 0
+    for row in rows:
+        acquire(row)

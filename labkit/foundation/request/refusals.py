@@ -1,33 +1,33 @@
 """What the configs alone show to be impossible. It is refused before the model does any work."""
 
 from labkit.errors import LabkitError
-from labkit.foundation.inputs.kinds import kind_of
 from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
-from labkit.foundation.models.state import CANNOT_BE_CUT
-from labkit.foundation.request.options import Options
+from labkit.foundation.models.recurrent import CANNOT_BE_CUT
+from labkit.foundation.options import Options
+from labkit.foundation.request.backend import adapter_for
 from labkit.textbook.row import Row
 
 
 def check_model(model: Model, options: Options) -> None:
     if not isinstance(model, Model):
         raise LabkitError("The first argument must be a labkit.Model: use labkit.load or labkit.Model(hf_model).")
-    kind, draft = kind_of(model), options.draft
-    kind.check(options)
+    adapter, draft = adapter_for(model), options.draft
+    adapter.check(options)
     if options.stop and model.tokenizer is None:
         raise LabkitError("Stop strings need a tokenizer. Use labkit.Model(hf_model, tokenizer), or eos_token_id.")
     if options.window and model.window:
         raise LabkitError(f"{model.name} has a window of its own ({model.window}). Leave out window.")
     check_state(model, options)
     if isinstance(draft, Model):
-        if not kind.takes_drafts_of(kind_of(draft)):
+        if not adapter.takes_drafts_of(adapter_for(draft)):
             raise LabkitError(f"{draft.name} does not take the same kind of input as {model.name}. Pick another draft.")
         if draft.tokenizer and model.tokenizer and draft.vocabulary_hash != model.vocabulary_hash:
             raise LabkitError(
                 f"{draft.name} and {model.name} have different tokenizers, so their ids mean different things. "
                 "Use a draft of the same family, or draft='lookup'."
             )
-        kind.check_draft(draft)
+        adapter.check_draft(draft)
 
 
 def check_state(model: Model, options: Options) -> None:
@@ -49,8 +49,8 @@ def check_keeps_prefixes(model: Model) -> None:
 
 
 def check_context(model: Model, rows: list[Row], options: Options) -> None:
-    (limit, why), kind = traits.context_limit(model.config), kind_of(model)
-    positions = {row: row.slots_needed - kind.front(row.tokens) for row in rows}
+    (limit, why), adapter = traits.context_limit(model.config), adapter_for(model)
+    positions = {row: row.slots_needed - adapter.front(row.tokens) for row in rows}
     longest = max(rows, key=positions.__getitem__)
     if limit and positions[longest] > limit:
         raise LabkitError(

@@ -3,7 +3,7 @@
 from html import escape
 from typing import Any
 
-from labkit.foundation.markup import folded, literal, table
+from labkit.foundation.notebook import folded, literal, table
 
 FIRST_ROWS, MAX_ROWS = 10, 200
 MAIN_SETTINGS = ("layout", "cache", "share_prefix", "max_rows", "max_new_tokens")

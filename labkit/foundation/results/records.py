@@ -43,22 +43,22 @@ def of_rows(run: Any) -> list[dict[str, Any]]:
     ]
 
 
-def of_pass(number: int, step: Pass, estimated: bool) -> dict[str, Any]:
+def of_pass(number: int, pass_: Pass, estimated: bool) -> dict[str, Any]:
     return {
         "pass": number,
-        "kind": step.kind,
-        "model": step.model,
-        "rows": len(step.rows),
-        "tokens_computed": step.tokens_computed,
-        "pad_tokens": step.pad_tokens,
-        "new_tokens": sum({feed.row: feed.gained for feed in step.feeds}.values()),  # a prompt's beams count once
-        "drafted_tokens": sum(len(feed.draft) for feed in step.feeds) if step.model == "target" else 0,
-        "accepted_tokens": sum(feed.accepted for feed in step.feeds),
-        "preemptions": len(step.preempted),
-        "cache_tokens": step.cache_tokens,
-        "cache_bytes": step.cache_bytes,
-        "started": step.started,
-        "seconds": step.seconds,
+        "kind": pass_.kind,
+        "model": pass_.model,
+        "rows": len(pass_.rows),
+        "tokens_computed": pass_.tokens_computed,
+        "pad_tokens": pass_.pad_tokens,
+        "new_tokens": sum({feed.row: feed.gained for feed in pass_.feeds}.values()),  # a prompt's beams count once
+        "drafted_tokens": sum(len(feed.draft) for feed in pass_.feeds) if pass_.model == "target" else 0,
+        "accepted_tokens": sum(feed.accepted for feed in pass_.feeds),
+        "preemptions": len(pass_.preempted),
+        "cache_tokens": pass_.cache_tokens,
+        "cache_bytes": pass_.cache_bytes,
+        "started": pass_.started,
+        "seconds": pass_.seconds,
         "estimated": estimated,
     }
 

@@ -61,15 +61,15 @@ class Run:
 
     def pass_records(self) -> list[dict[str, Any]]:
         """One for each pass, for `pandas.DataFrame`."""
-        return [records.of_pass(number, step, self.estimated) for number, step in enumerate(self.trace)]
+        return [records.of_pass(number, pass_, self.estimated) for number, pass_ in enumerate(self.trace)]
 
     def token_times(self) -> list[list[float]]:
         """When each row got each of its tokens, in seconds after it arrived."""
         times: list[list[float]] = [[] for _ in self.token_ids]
-        for step in self.trace.of("target"):
+        for pass_ in self.trace.of("target"):
             # The beams of a prompt are several feeds, and advance by one token together.
-            for row, gained in {feed.row: feed.gained for feed in step.feeds if feed.gained}.items():
-                times[row] += [step.started + step.seconds - self.arrivals[row]] * gained
+            for row, gained in {feed.row: feed.gained for feed in pass_.feeds if feed.gained}.items():
+                times[row] += [pass_.started + pass_.seconds - self.arrivals[row]] * gained
         return times
 
     def first_token_seconds(self) -> list[float | None]:

@@ -34,21 +34,21 @@ def flaws(run: dict[str, Any]) -> Iterator[str]:
         # A simulation has none, and an interrupt could leave the first release one short.
         if logprobs and len(logprobs) != len(tokens) and run["finish_reasons"][row] != "interrupted":
             yield f"row {row} has {len(tokens)} tokens and {len(logprobs)} log-probabilities"
-    histories = {id(feed.history): feed.history for step in run["trace"] for feed in step.feeds}
+    histories = {id(feed.history): feed.history for pass_ in run["trace"] for feed in pass_.feeds}
     if not all(_list_of(int, history) for history in histories.values()):
         yield "histories has the wrong type"
-    for number, step in enumerate(run["trace"]):
-        if not _is_sound(step, rows):
+    for number, pass_ in enumerate(run["trace"]):
+        if not _is_sound(pass_, rows):
             yield f"pass {number} does not fit the rows"
 
 
-def _is_sound(step: Pass, rows: int) -> bool:
+def _is_sound(pass_: Pass, rows: int) -> bool:
     return (
-        _all(str, (step.layout, step.model))
-        and _all(NUMBER, (step.started, step.seconds, step.cache_bytes, step.cache_tokens, step.cache_free))
-        and _all(int, (step.columns, step.pad_id, step.sinks, step.window or 0, *step.rows, *step.preempted))
-        and all(row == SHARED_ROW or 0 <= row < rows for row in step.rows)
-        and all(map(_is_whole, step.feeds))
+        _all(str, (pass_.layout, pass_.model))
+        and _all(NUMBER, (pass_.started, pass_.seconds, pass_.cache_bytes, pass_.cache_tokens, pass_.cache_free))
+        and _all(int, (pass_.columns, pass_.pad_id, pass_.sinks, pass_.window or 0, *pass_.rows, *pass_.preempted))
+        and all(row == SHARED_ROW or 0 <= row < rows for row in pass_.rows)
+        and all(map(_is_whole, pass_.feeds))
     )
 
 

@@ -28,11 +28,11 @@ def as_path(given: object) -> Path:
 def save(run: dict[str, Any], path: Path) -> None:
     """`run` holds the fields of a `Run`."""
     # Feeds share their row's list of tokens. Writing it once keeps the file linear in the run's length.
-    histories = {id(feed.history): feed.history for step in run["trace"] for feed in step.feeds}
+    histories = {id(feed.history): feed.history for pass_ in run["trace"] for feed in pass_.feeds}
     numbers = {key: number for number, key in enumerate(histories)}
     trace = [
-        _plain(step) | {"feeds": [_plain(feed) | {"history": numbers[id(feed.history)]} for feed in step.feeds]}
-        for step in run["trace"]
+        _plain(pass_) | {"feeds": [_plain(feed) | {"history": numbers[id(feed.history)]} for feed in pass_.feeds]}
+        for pass_ in run["trace"]
     ]
     document = {"format": FORMAT, "version": VERSION, **run, "trace": trace, "histories": [*histories.values()]}
     if any(marks := [marks_of(history) for history in histories.values()]):
@@ -85,6 +85,6 @@ def _run(document: dict[str, Any], names: list[str]) -> dict[str, Any]:
     for history, marks in zip(document["histories"], document.get("images", ()), strict=False):
         put_marks(history, marks)
     values = {name: document[name] for name in names}
-    values["trace"] = Trace(Pass(**step | {"feeds": [feed(f) for f in step["feeds"]]}) for step in document["trace"])
+    values["trace"] = Trace(Pass(**pass_ | {"feeds": [feed(f) for f in pass_["feeds"]]}) for pass_ in document["trace"])
     values["labels"] = {int(token): text for token, text in document["labels"].items()}
     return values

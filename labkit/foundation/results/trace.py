@@ -13,11 +13,11 @@ class Trace(list[Pass]):
     @property
     def tokens_computed(self) -> int:
         """Tokens that went through a decoder, pads and the draft model's included."""
-        return sum(step.tokens_computed for step in self)
+        return sum(pass_.tokens_computed for pass_ in self)
 
     @property
     def pad_tokens(self) -> int:
-        return sum(step.pad_tokens for step in self)
+        return sum(pass_.pad_tokens for pass_ in self)
 
     @property
     def wasted_tokens(self) -> int:
@@ -35,23 +35,23 @@ class Trace(list[Pass]):
     @property
     def preemptions(self) -> int:
         """How often a row was taken out for lack of memory."""
-        return sum(len(step.preempted) for step in self)
+        return sum(len(pass_.preempted) for pass_ in self)
 
     @property
     def peak_rows(self) -> int:
         """The most prompts in one pass."""
-        return max((len(set(step.rows) - {SHARED_ROW}) for step in self.of("target")), default=0)
+        return max((len(set(pass_.rows) - {SHARED_ROW}) for pass_ in self.of("target")), default=0)
 
     @property
     def peak_cache_bytes(self) -> int:
         """Of the target model's cache."""
-        return max((step.cache_bytes for step in self.of("target")), default=0)
+        return max((pass_.cache_bytes for pass_ in self.of("target")), default=0)
 
     def of(self, model: str) -> list[Pass]:
-        return [step for step in self if step.model == model]
+        return [pass_ for pass_ in self if pass_.model == model]
 
     def feeds(self) -> list[Feed]:
-        return [feed for step in self.of("target") for feed in step.feeds]
+        return [feed for pass_ in self.of("target") for feed in pass_.feeds]
 
     def __repr__(self) -> str:
         return f"Trace(passes={len(self)}, tokens_computed={self.tokens_computed}, pad_tokens={self.pad_tokens})"

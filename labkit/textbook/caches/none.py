@@ -2,10 +2,10 @@
 
 import torch
 
-from labkit.textbook.caches.dynamic import DynamicStore, TicketPool
+from labkit.textbook.caches.dynamic import DynamicPool, DynamicStore
 
 
-class ForgetfulPool(TicketPool):
+class ForgetfulPool(DynamicPool):
     """A layer's keys and values last only until its attention is done."""
 
     def write(
@@ -23,10 +23,10 @@ class NoStore(DynamicStore):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, ForgetfulPool)
 
-    def tidy(self) -> None:
-        for lane in self.lanes:
-            self.truncate(lane, 0)
-        super().tidy()
+    def compact(self) -> None:
+        for table in self.tables:
+            self.truncate(table, 0)
+        super().compact()
 
-    def shelves(self) -> list[list[int]]:
+    def cache_groups(self) -> list[list[int]]:
         return [[]]

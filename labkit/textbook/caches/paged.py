@@ -7,7 +7,7 @@ before a row adds to it.
 
 import torch
 
-from labkit.textbook.caches.store import Lane, Store
+from labkit.textbook.caches.store import SlotTable, Store
 
 
 class PagedStore(Store):
@@ -15,53 +15,53 @@ class PagedStore(Store):
         super().__init__(device)
         self.block_size = block_size
         self.free: list[int] = []  # the free list
-        self.references: dict[int, int] = {}  # for each block in use, how many lanes use it
+        self.references: dict[int, int] = {}  # for each block in use, how many slot tables use it
 
-    def block_table(self, lane: Lane) -> list[int]:
-        return [slot // self.block_size for slot in lane.slots[:: self.block_size]]
+    def block_table(self, table: SlotTable) -> list[int]:
+        return [slot // self.block_size for slot in table.slots[:: self.block_size]]
 
-    def extend(self, lane: Lane, count: int) -> None:
-        if self.ends_in_a_shared_block(lane):
-            self.copy_on_write(lane)
+    def extend(self, table: SlotTable, count: int) -> None:
+        if self.ends_in_a_shared_block(table):
+            self.copy_on_write(table)
         while count:
-            filled = len(lane) % self.block_size  # of its last block
-            first = lane.slots[-1] + 1 if filled else self.take_block() * self.block_size
+            filled = len(table) % self.block_size  # of its last block
+            first = table.slots[-1] + 1 if filled else self.take_block() * self.block_size
             taken = min(count, self.block_size - filled)
-            lane.slots += range(first, first + taken)
+            table.slots += range(first, first + taken)
             count -= taken
 
-    def ends_in_a_shared_block(self, lane: Lane) -> bool:
+    def ends_in_a_shared_block(self, table: SlotTable) -> bool:
         """One that is only partly filled. A full block never changes, so it can stay shared."""
-        if len(lane) % self.block_size == 0:
+        if len(table) % self.block_size == 0:
             return False
-        return self.references[lane.slots[-1] // self.block_size] > 1
+        return self.references[table.slots[-1] // self.block_size] > 1
 
-    def copy_on_write(self, lane: Lane) -> None:
-        filled = len(lane) % self.block_size
-        shared = lane.slots[-filled:]
+    def copy_on_write(self, table: SlotTable) -> None:
+        filled = len(table) % self.block_size
+        shared = table.slots[-filled:]
         first = self.take_block() * self.block_size
-        lane.slots[-filled:] = range(first, first + filled)
-        self.copy(shared, lane.slots[-filled:])
+        table.slots[-filled:] = range(first, first + filled)
+        self.copy(shared, table.slots[-filled:])
         self.let_go(shared[0] // self.block_size)
 
     @property
     def room(self) -> float:
         return self.limit - len(self.references) * self.block_size
 
-    def cost(self, lane: Lane, count: int) -> int:
-        length = len(lane)
+    def cost(self, table: SlotTable, count: int) -> int:
+        length = len(table)
         new = self.whole_blocks(length + count) - self.whole_blocks(length)
-        return new + self.block_size if count and self.ends_in_a_shared_block(lane) else new
+        return new + self.block_size if count and self.ends_in_a_shared_block(table) else new
 
-    def share(self, lane: Lane, parent: Lane) -> None:
-        super().share(lane, parent)
+    def share(self, table: SlotTable, parent: SlotTable) -> None:
+        super().share(table, parent)
         for block in self.block_table(parent):
             self.references[block] += 1
 
-    def truncate(self, lane: Lane, length: int) -> None:
-        for slot in lane.slots[self.whole_blocks(length) :: self.block_size]:
+    def truncate(self, table: SlotTable, length: int) -> None:
+        for slot in table.slots[self.whole_blocks(length) :: self.block_size]:
             self.let_go(slot // self.block_size)
-        super().truncate(lane, length)
+        super().truncate(table, length)
 
     def whole_blocks(self, slots: int) -> int:
         """Round up to a multiple of the block size."""
@@ -91,6 +91,6 @@ class PagedStore(Store):
 
     @property
     def used(self) -> int:
-        last_slots = {lane.slots[-1] for lane in self.lanes if lane.slots}
+        last_slots = {table.slots[-1] for table in self.tables if table.slots}
         unfilled = sum(-(slot + 1) % self.block_size for slot in last_slots)
         return len(self.references) * self.block_size - unfilled

@@ -5,14 +5,20 @@ It is lossy: attention reads the rounded numbers, so the tokens may change.
 
 import torch
 
-from labkit.textbook.caches.dynamic import TicketPool
+from labkit.textbook.caches.dynamic import DynamicPool
 from labkit.textbook.caches.store import KeysValues
 
 SMALLEST_GROUP = 32  # a group pays 4 bytes for its range, so narrow heads share one
 
 
-class EightBitPool(TicketPool):
+class EightBitPool(DynamicPool):
     bits = 8
+    is_lossy = True
+
+    @classmethod
+    def bytes_per_token(cls, heads: int, head_dim: int, bytes_per_number: float) -> int:
+        groups = heads if head_dim >= SMALLEST_GROUP else 1
+        return heads * head_dim * cls.bits // 8 + 4 * groups
 
     def encode(self, keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]:
         self.dtype = keys.dtype

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from labkit.textbook.caches.dynamic import DynamicStore
-from labkit.textbook.caches.store import Lane
+from labkit.textbook.caches.store import SlotTable
 
 
 class SlidingStore(DynamicStore):
@@ -20,19 +20,23 @@ class SlidingStore(DynamicStore):
         self.windows = list(dict.fromkeys(windows))
         self.shares: dict[int | None, float] = {}  # of a token's bytes, by window
         for layer, window in enumerate(windows):
-            self.target.shelves[layer] = self.held.setdefault(window, [])
+            self.target.groups[layer] = self.held.setdefault(window, [])
 
     @property
     def room(self) -> float:
-        """A ticket that only some layers hold counts for their share of a slot."""
+        """A slot that only some layers hold counts for their share of a slot."""
         return self.limit - sum(share * len(self.held[key]) for key, share in self.shares.items())
 
-    def still_needed(self, lane: Lane, window: int | None) -> list[int]:
-        if window is None:
-            return lane.slots
-        # The next token's window holds that token and the `window - 1` before it.
-        oldest = max(len(lane) - window + 1, 0)
-        return lane.slots[: self.sinks] + lane.slots[oldest:]
+    @property
+    def is_lossy(self) -> bool:
+        return any(self.windows)
 
-    def shelves(self) -> list[list[int]]:
+    def still_needed(self, table: SlotTable, window: int | None) -> list[int]:
+        if window is None:
+            return table.slots
+        # The next token's window holds that token and the `window - 1` before it.
+        oldest = max(len(table) - window + 1, 0)
+        return table.slots[: self.sinks] + table.slots[oldest:]
+
+    def cache_groups(self) -> list[list[int]]:
         return [self.held[window] for window in self.windows]

@@ -8,7 +8,7 @@ one view. The price is the slots that a row never fills because it ends early. I
 it only decides where the numbers lie.
 """
 
-from labkit.textbook.caches.store import Lane, Store
+from labkit.textbook.caches.store import SlotTable, Store
 
 
 class StaticStore(Store):
@@ -16,29 +16,29 @@ class StaticStore(Store):
         gaps = self.gaps()
         return all(take_first_fit(gaps, len(reserved)) is not None for reserved in reservations)
 
-    def open(self, owner: int, reserved: range = range(0)) -> Lane:
+    def open(self, owner: int, reserved: range = range(0)) -> SlotTable:
         home = take_first_fit(self.gaps(), len(reserved))
         assert home is not None, "the scheduler asks what fits, and the plan leaves room for beams"
-        lane = Lane(owner, home=home, reserved=reserved)
-        self.lanes.add(lane)
-        return lane
+        table = SlotTable(owner, home=home, reserved=reserved)
+        self.tables.add(table)
+        return table
 
-    def share(self, lane: Lane, parent: Lane) -> None:
-        """The prefix of all rows is stored once: the lane points at its slots."""
-        lane.slots = parent.slots[: lane.reserved.start]
-        lane.cached, lane.state = parent.cached, parent.state
+    def share(self, table: SlotTable, parent: SlotTable) -> None:
+        """The prefix of all rows is stored once: the slot table points at its slots."""
+        table.slots = parent.slots[: table.reserved.start]
+        table.cached, table.state = parent.cached, parent.state
         # Anything after that is copied, so that a row's own tokens stay side by side.
-        if rest := parent.slots[lane.reserved.start :]:
-            self.extend(lane, len(rest))
-            self.copy(rest, lane.slots[lane.reserved.start :])
+        if rest := parent.slots[table.reserved.start :]:
+            self.extend(table, len(rest))
+            self.copy(rest, table.slots[table.reserved.start :])
 
     def gaps(self) -> list[range]:
-        """The runs of slots that no lane has reserved."""
+        """The runs of slots that no slot table has reserved."""
         gaps = []
         start = 0
-        for lane in sorted(self.lanes, key=lambda lane: lane.home):
-            gaps.append(range(start, lane.home))
-            start = max(start, lane.home + len(lane.reserved))
+        for table in sorted(self.tables, key=lambda table: table.home):
+            gaps.append(range(start, table.home))
+            start = max(start, table.home + len(table.reserved))
         return [*gaps, range(start, self.capacity)]
 
 

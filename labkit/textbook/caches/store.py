@@ -3,14 +3,14 @@
 It is exact because a token never looks ahead: what comes after it cannot change its keys and
 values.
 
-A `Pool` holds the tensors, with one slot for each token. A row's `Lane` lists the slots of its
+A `Pool` holds the tensors, with one slot for each token. A row's `SlotTable` lists the slots of its
 tokens. A `Store` hands out the slots. It keeps the books and leaves all tensors to its pools, so it
 also runs without a model.
 """
 
 import math
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -18,12 +18,13 @@ import torch
 from labkit.textbook.device import put
 
 SHARED_ROW = -1  # the row number of a prefix that several rows share
+FREE = -2  # in a memory map, in the place of a row number
 
 KeysValues = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(slots=True, eq=False)
-class Lane:
+class SlotTable:
     owner: int  # the row number
     slots: list[int] = field(default_factory=list)  # slots[i] is for token i
     cached: int = 0  # how many of those the target model has filled
@@ -57,7 +58,7 @@ class Grid:
 Slots = torch.Tensor | Grid  # a tensor of slot numbers, [rows, length], has to be gathered
 
 
-def evenly_spaced(left: Lane, right: Lane) -> bool:
+def evenly_spaced(left: SlotTable, right: SlotTable) -> bool:
     """Whether two reservations are of one size, and one follows the other."""
     return left.reserved == right.reserved and right.home == left.home + len(left.reserved)
 
@@ -65,11 +66,18 @@ def evenly_spaced(left: Lane, right: Lane) -> bool:
 class Pool:
     """One model's keys and values: for each layer, two tensors [slots, heads, head_dim]."""
 
+    is_lossy = False
+
     def __init__(self, device: torch.device, capacity: int = 0) -> None:
         self.device = device
         self.capacity = capacity
         # Made at the first write, which shows the shapes.
         self.layers: dict[int, list[torch.Tensor]] = {}
+
+    @classmethod
+    def bytes_per_token(cls, heads: int, head_dim: int, bytes_per_number: float) -> int:
+        """Of one layer's key, or of its value."""
+        return int(heads * head_dim * bytes_per_number)
 
     def write(
         self, layer: int, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
@@ -92,14 +100,14 @@ class Pool:
             return slots.view(keys), slots.view(values)
         return gather(keys, slots).transpose(1, 2), gather(values, slots).transpose(1, 2)
 
-    def locate(self, lanes: list[Lane], first: int, end: int) -> Slots:
-        """The slots of the lanes' tokens from `first` to `end`. A mask hides a short lane's end."""
-        reserved = lanes[0].reserved
-        in_a_row = all(evenly_spaced(left, right) for left, right in pairwise(lanes))
+    def locate(self, tables: list[SlotTable], first: int, end: int) -> Slots:
+        """The slots of these rows' tokens from `first` to `end`. A mask hides a short row's end."""
+        reserved = tables[0].reserved
+        in_a_row = all(evenly_spaced(left, right) for left, right in pairwise(tables))
         if in_a_row and first in reserved:
-            return Grid(lanes[0].slots[first], len(lanes), len(reserved), end - first)
-        tables = [lane.slots[first:end] + lane.slots[-1:] * (end - len(lane)) for lane in lanes]
-        return put(tables, self.device)
+            return Grid(tables[0].slots[first], len(tables), len(reserved), end - first)
+        slots = [table.slots[first:end] + table.slots[-1:] * (end - len(table)) for table in tables]
+        return put(slots, self.device)
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         if not self.layers:
@@ -130,16 +138,16 @@ def with_more_slots(tensor: torch.Tensor, slots: int) -> torch.Tensor:
 
 
 class Store:
-    """The verbs of every format. As written here, a lane grows into the slots set aside for it."""
+    """The verbs of every format. As written here, a row grows into the slots set aside for it."""
 
     def __init__(self, device: torch.device, capacity: int = 0) -> None:
         self.capacity = capacity  # the slots that exist
         self.limit = math.inf  # the most that may exist
-        self.lanes: set[Lane] = set()
+        self.tables: set[SlotTable] = set()
         self.pools = {"target": Pool(device, capacity), "draft": Pool(device, capacity)}
 
     def fits(self, reservations: list[range]) -> bool:
-        """Whether lanes with these reservations could be opened now."""
+        """Whether slot tables with these reservations could be opened now."""
         return True
 
     @property
@@ -147,43 +155,43 @@ class Store:
         """The slots that can still be handed out."""
         return self.limit - self.used
 
-    def cost(self, lane: Lane, count: int) -> int:
+    def cost(self, table: SlotTable, count: int) -> int:
         """The slots that `extend` would take."""
         return count
 
-    def open(self, owner: int, reserved: range = range(0)) -> Lane:
-        """An empty lane. Only the static cache reads `reserved`."""
-        lane = Lane(owner)
-        self.lanes.add(lane)
-        return lane
+    def open(self, owner: int, reserved: range = range(0)) -> SlotTable:
+        """An empty slot table. Only the static cache reads `reserved`."""
+        table = SlotTable(owner)
+        self.tables.add(table)
+        return table
 
-    def extend(self, lane: Lane, count: int) -> None:
-        """Give the lane slots for `count` more tokens."""
-        assert len(lane) + count <= lane.reserved.stop, "a row never outgrows its reservation"
-        first = lane.home + len(lane) - lane.reserved.start
-        lane.slots += range(first, first + count)
+    def extend(self, table: SlotTable, count: int) -> None:
+        """Give the slot table slots for `count` more tokens."""
+        assert len(table) + count <= table.reserved.stop, "a row never outgrows its reservation"
+        first = table.home + len(table) - table.reserved.start
+        table.slots += range(first, first + count)
 
-    def share(self, lane: Lane, parent: Lane) -> None:
-        """Start an empty lane with the parent's tokens. Neither sees what the other adds later."""
-        lane.slots = parent.slots.copy()  # the slot numbers, not the keys and values
-        lane.cached, lane.state = parent.cached, parent.state
+    def share(self, table: SlotTable, parent: SlotTable) -> None:
+        """Start an empty table with the parent's tokens. Neither sees what the other adds later."""
+        table.slots = parent.slots.copy()  # the slot numbers, not the keys and values
+        table.cached, table.state = parent.cached, parent.state
 
-    def fork(self, parent: Lane, owner: int) -> Lane:
-        """A new lane that starts with the parent's tokens."""
-        lane = self.open(owner, parent.reserved)
-        self.share(lane, parent)
-        return lane
+    def fork(self, parent: SlotTable, owner: int) -> SlotTable:
+        """A new slot table that starts with the parent's tokens."""
+        table = self.open(owner, parent.reserved)
+        self.share(table, parent)
+        return table
 
-    def truncate(self, lane: Lane, length: int) -> None:
-        del lane.slots[length:]
-        lane.cached = min(lane.cached, length)
-        lane.draft_cached = min(lane.draft_cached, length)
+    def truncate(self, table: SlotTable, length: int) -> None:
+        del table.slots[length:]
+        table.cached = min(table.cached, length)
+        table.draft_cached = min(table.draft_cached, length)
 
-    def release(self, lane: Lane) -> None:
-        self.truncate(lane, 0)
-        self.lanes.remove(lane)
+    def release(self, table: SlotTable) -> None:
+        self.truncate(table, 0)
+        self.tables.remove(table)
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         """Give back memory. Called between steps, when nothing can be rolled back any more."""
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
@@ -193,8 +201,22 @@ class Store:
     @property
     def used(self) -> int:
         """The slots that hold a token."""
-        return sum(max(len(lane) - lane.reserved.start, 0) for lane in self.lanes)
+        return sum(max(len(table) - table.reserved.start, 0) for table in self.tables)
 
-    def shelves(self) -> list[list[int]]:
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it rounds or drops any of the keys and values that it is given."""
+        return self.pools["target"].is_lossy
+
+    def cache_groups(self) -> list[list[int]]:
         """The slots that exist, in memory order: one list for each kind of layer."""
         return [list(range(self.capacity))]
+
+    def memory_map(self) -> list[list[list[int]]]:
+        """Who holds each slot: for each cache group, runs of [owner, length]."""
+        owners: dict[int, int] = {}
+        for table in self.tables:
+            for slot in table.slots:
+                owners[slot] = SHARED_ROW if slot in owners else table.owner
+        groups = ([owners.get(slot, FREE) for slot in group] for group in self.cache_groups())
+        return [[[owner, len(list(run))] for owner, run in groupby(group)] for group in groups]

@@ -4,7 +4,7 @@
 
 Every part of a transformer but attention treats tokens one by one, so it does not care whose they
 are. It is exact because our attention keeps the rows apart: each row's queries meet only the keys
-in its own lane.
+in its own slot table.
 
 A call for each row would do. For speed, foundation/kernels/grouping.py puts neighbours that feed
 the same number of tokens into one call, and gives a long shared prefix a call of its own.
@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 import torch
 
 from labkit.textbook.attention import TILE, additive, attend, attend_part, merge
-from labkit.textbook.caches.store import Lane, Pool, Slots
+from labkit.textbook.caches.store import Pool, Slots, SlotTable
 from labkit.textbook.device import put
-from labkit.textbook.passes import Inputs, Layout, Pass, may_see
+from labkit.textbook.passes import Layout, Pass, PassInputs, may_see
 from labkit.textbook.row import Feed, Row
 
 
@@ -44,27 +44,27 @@ class Packed(Layout):
     windows: list[int | None]  # one for each layer
     sinks: int
     dtype: torch.dtype
-    group: Callable[[list[Feed], list[Lane], Pool], Groups]
+    group: Callable[[list[Feed], list[SlotTable], Pool], Groups]
 
     def order(self, widths: dict[Row, int]) -> list[Row]:
         """Rows that can attend together become neighbours."""
-        return sorted(widths, key=lambda row: (-widths[row], row.lane.home))
+        return sorted(widths, key=lambda row: (-widths[row], row.slot_table.home))
 
     def arrange(self, feeds: list[Feed], role: str) -> Pass:
         window = min(filter(None, self.windows), default=None)
         return Pass(feeds, "packed", role, self.pad_id, window=window, sinks=self.sinks)
 
-    def inputs(self, step: Pass, lanes: list[Lane], pool: Pool) -> Inputs:
+    def inputs(self, pass_: Pass, tables: list[SlotTable], pool: Pool) -> PassInputs:
         new_slots: list[int] = []
         logit_columns: list[int] = []
-        for feed, lane in zip(step.feeds, lanes, strict=True):
-            new_slots += lane.slots[feed.start : feed.end]
+        for feed, table in zip(pass_.feeds, tables, strict=True):
+            new_slots += table.slots[feed.start : feed.end]
             logit_columns += range(len(new_slots) - feed.logits, len(new_slots))
-        attention = self.attention(step.feeds, lanes, pool)
-        return Inputs(put(new_slots, pool.device), logit_columns, attention=attention)
+        attention = self.attention(pass_.feeds, tables, pool)
+        return PassInputs(put(new_slots, pool.device), logit_columns, attention=attention)
 
-    def attention(self, feeds: list[Feed], lanes: list[Lane], pool: Pool) -> Callable:
-        return PackedAttention(self, self.group(feeds, lanes, pool), pool)
+    def attention(self, feeds: list[Feed], tables: list[SlotTable], pool: Pool) -> Callable:
+        return PackedAttention(self, self.group(feeds, tables, pool), pool)
 
 
 @dataclass(frozen=True)

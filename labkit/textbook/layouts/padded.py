@@ -16,18 +16,18 @@ from dataclasses import dataclass
 import torch
 
 from labkit.textbook.attention import additive
-from labkit.textbook.caches.store import SHARED_ROW, Lane, Pool, Slots
+from labkit.textbook.caches.store import SHARED_ROW, Pool, Slots, SlotTable
 from labkit.textbook.device import put
-from labkit.textbook.passes import Inputs, Layout, Pass
+from labkit.textbook.passes import Layout, Pass, PassInputs
 from labkit.textbook.row import Feed
 
 
-def place_pads(step: Pass, prefix_length: int, min_columns: int = 0) -> None:
-    step.columns = max(min_columns, *(feed.end for feed in step.feeds))
-    for feed in step.feeds:
-        after_the_prefix = step.layout == "gap" and feed.row != SHARED_ROW
+def place_pads(pass_: Pass, prefix_length: int, min_columns: int = 0) -> None:
+    pass_.columns = max(min_columns, *(feed.end for feed in pass_.feeds))
+    for feed in pass_.feeds:
+        after_the_prefix = pass_.layout == "gap" and feed.row != SHARED_ROW
         first = prefix_length if after_the_prefix else 0
-        feed.pads = range(first, first + step.columns - feed.end)
+        feed.pads = range(first, first + pass_.columns - feed.end)
         feed.hidden = feed.pads
 
 
@@ -45,43 +45,43 @@ class Padded(Layout):
     fixed_columns: int  # for torch.compile: every decode pass has this many
 
     def arrange(self, feeds: list[Feed], role: str) -> Pass:
-        step = Pass(feeds, self.name, role, self.pad_id, window=self.window, sinks=self.sinks)
-        place_pads(step, self.prefix_length, self.fixed_columns if step.width == 1 else 0)
-        return step
+        pass_ = Pass(feeds, self.name, role, self.pad_id, window=self.window, sinks=self.sinks)
+        place_pads(pass_, self.prefix_length, self.fixed_columns if pass_.width == 1 else 0)
+        return pass_
 
-    def inputs(self, step: Pass, lanes: list[Lane], pool: Pool) -> Inputs:
-        width = step.width
+    def inputs(self, pass_: Pass, tables: list[SlotTable], pool: Pool) -> PassInputs:
+        width = pass_.width
         new_slots: list[int] = []
         real: list[int] = []  # among the fed cells, counted row by row
-        for number, (feed, lane) in enumerate(zip(step.feeds, lanes, strict=True), start=1):
-            new_slots += lane.slots[feed.start : feed.end]
+        for number, (feed, table) in enumerate(zip(pass_.feeds, tables, strict=True), start=1):
+            new_slots += table.slots[feed.start : feed.end]
             real += range(number * width - feed.count, number * width)
-        most_logits = max(feed.logits for feed in step.feeds)
-        return Inputs(
+        most_logits = max(feed.logits for feed in pass_.feeds)
+        return PassInputs(
             new_slots=put(new_slots, pool.device),
             logit_columns=list(range(width - most_logits, width)),
-            mask=self.mask(step, pool.device),
-            key_slots=self.key_slots(step, lanes, pool),
-            real=put(real, pool.device) if step.pad_tokens else None,
+            mask=self.mask(pass_, pool.device),
+            key_slots=self.key_slots(pass_, tables, pool),
+            real=put(real, pool.device) if pass_.pad_tokens else None,
         )
 
-    def key_slots(self, step: Pass, lanes: list[Lane], pool: Pool) -> Slots:
-        if not self.fixed_columns and not any(feed.pads for feed in step.feeds):
-            return pool.locate(lanes, 0, step.columns)
-        tables = []
-        for feed, lane in zip(step.feeds, lanes, strict=True):
-            before, after = lane.slots[: feed.pads.start], lane.slots[feed.pads.start : feed.end]
+    def key_slots(self, pass_: Pass, tables: list[SlotTable], pool: Pool) -> Slots:
+        if not self.fixed_columns and not any(feed.pads for feed in pass_.feeds):
+            return pool.locate(tables, 0, pass_.columns)
+        slots = []
+        for feed, table in zip(pass_.feeds, tables, strict=True):
+            before, after = table.slots[: feed.pads.start], table.slots[feed.pads.start : feed.end]
             # A pad has no keys of its own. Its column reads any slot, and the mask hides it.
-            tables.append(before + [after[-1]] * len(feed.pads) + after)
-        return put(tables, pool.device)
+            slots.append(before + [after[-1]] * len(feed.pads) + after)
+        return put(slots, pool.device)
 
-    def mask(self, step: Pass, device: torch.device) -> torch.Tensor:
+    def mask(self, pass_: Pass, device: torch.device) -> torch.Tensor:
         """[rows, columns], or in full [rows, 1, fed, columns]."""
         if not self.full_mask:
-            return put(step.attention_mask, device)
-        columns = torch.arange(step.columns, device=device)
-        fed = columns[-step.width :]
+            return put(pass_.attention_mask, device)
+        columns = torch.arange(pass_.columns, device=device)
+        fed = columns[-pass_.width :]
         visible = torch.stack(
-            [step.visible(index, fed, columns) for index in range(len(step.feeds))]
+            [pass_.visible(index, fed, columns) for index in range(len(pass_.feeds))]
         )
         return additive(visible, self.dtype)[:, None]

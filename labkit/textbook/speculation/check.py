@@ -8,45 +8,57 @@ chosen.
 
 import torch
 
-from labkit.textbook.row import Spot
-from labkit.textbook.sampling import Sampler, draw, randomness
+from labkit.textbook.device import put
+from labkit.textbook.row import SamplePoint
+from labkit.textbook.sampling import Sampler, draw
+
+NO_GUESS = -1
 
 
 def accept_or_resample(
-    token: int, target: torch.Tensor, draft: torch.Tensor, random: torch.Generator
+    guesses: torch.Tensor,  # [points]
+    target: torch.Tensor,  # [points, vocabulary]: the target's probabilities
+    draft: torch.Tensor,  # and the draft's, which are all 0 where there is no guess
+    chances: torch.Tensor,  # [points]: random numbers from 0 to 1
+    noise: torch.Tensor,  # [points, vocabulary]: more of them
 ) -> torch.Tensor:
-    """Keep a drafted token with probability min(1, target / draft). Both are [vocabulary].
+    """Keep a guess with probability min(1, target / draft).
 
-    That gives each token the smaller of its two probabilities. The rest of the time, draw from what
-    the draft offers too rarely. Together, that is `target`, whatever the draft is.
+    That gives each token the smaller of its two probabilities. The rest of the time, draw from
+    max(0, target - draft). Together, that is `target`, whatever the draft is.
     """
-    chance = torch.rand((), generator=random, device=random.device)
-    accepted = chance * draft[token] < target[token]
+    column = guesses.clamp(min=0)[:, None]
+    target_chance, draft_chance = target.gather(1, column)[:, 0], draft.gather(1, column)[:, 0]
+    accepted = (chances * draft_chance < target_chance) & (guesses != NO_GUESS)
     residual = (target - draft).clamp(min=0)
-    residual = torch.where(residual.sum() > 0, residual, target)  # equal distributions leave none
-    return torch.where(accepted, token, draw(residual, random))
+    # Equal distributions leave no residual.
+    residual = torch.where(residual.sum(-1, keepdim=True) > 0, residual, target)
+    return torch.where(accepted, guesses, draw(residual, noise))
 
 
 class SpeculativeSampler(Sampler):
-    def guess(self, spots: list[Spot], scores: torch.Tensor) -> torch.Tensor:
-        """A draft model's scores [spots, vocabulary] -> guesses [spots]. Their odds are kept."""
-        tokens = scores.max(-1).indices
-        for index, spot in enumerate(spots):
-            if spot.row.temperature:
-                probabilities = self.probabilities(spot, scores[index])
-                # NaN if the processors allow only tokens that the draft lacks: any guess will do.
-                probabilities = probabilities.nan_to_num(1 / len(probabilities))
-                spot.row.draft_probs.append(probabilities)
-                tokens[index] = draw(probabilities, randomness(spot, "draft"))
-        return tokens
+    """The target's sampler, when there is a draft."""
 
-    def sample(self, spot: Spot, probabilities: torch.Tensor) -> torch.Tensor:
-        row, drafted = spot
-        if drafted == len(row.draft):  # after the last guess, there is nothing to check
-            return super().sample(spot, probabilities)
-        token, device = row.draft[drafted], probabilities.device
-        if row.draft_probs:
-            draft = row.draft_probs[drafted].to(device)
+    def sample(self, points: list[SamplePoint], probabilities: torch.Tensor) -> torch.Tensor:
+        device, vocabulary = probabilities.device, probabilities.shape[1]
+        guesses = put([NO_GUESS if each.guess is None else each.guess for each in points], device)
+        if known := [row.draft_probs[0] for row, _ in points if row.draft_probs]:
+            zeros = torch.zeros_like(known[0])
+            lines = [row.draft_probs[n] if n < len(row.draft_probs) else zeros for row, n in points]
+            draft = torch.stack(lines).to(device)
         else:  # a drafter without probabilities was certain
-            draft = (torch.arange(len(probabilities), device=device) == token).float()
-        return accept_or_resample(token, probabilities, draft, randomness(spot, "target"))
+            draft = (torch.arange(vocabulary, device=device) == guesses[:, None]).float()
+        chances, noise = self.uniform(points, "target", probabilities)
+        return accept_or_resample(guesses, probabilities, draft, chances, noise)
+
+
+class DraftSampler(Sampler):
+    """A draft model's sampler. It keeps the probabilities of its guesses, for the check."""
+
+    def sample(self, points: list[SamplePoint], probabilities: torch.Tensor) -> torch.Tensor:
+        # NaN if the processors allow only tokens that the draft lacks: any guess will do.
+        probabilities = probabilities.nan_to_num(1 / probabilities.shape[1])
+        for point, line in zip(points, probabilities.unbind(), strict=True):
+            point.row.draft_probs.append(line)
+        _, noise = self.uniform(points, "draft", probabilities)
+        return draw(probabilities, noise)

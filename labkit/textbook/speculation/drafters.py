@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from labkit.textbook.chunked_prefill import Chunking, chunk
-from labkit.textbook.passes import Runner
+from labkit.textbook.passes import ModelRunner
 from labkit.textbook.prefix_tree import common_length, prefixes_of
-from labkit.textbook.row import Row, Spot
-from labkit.textbook.speculation.check import SpeculativeSampler
+from labkit.textbook.row import Row, SamplePoint
+from labkit.textbook.sampling import Sampler
 
 
 class Drafter(ABC):
@@ -72,24 +72,22 @@ class Lookup(Drafter):
         self.indexed.pop(row, None)
 
 
+@dataclass(eq=False)
 class ModelDrafter(Drafter):
     """A smaller model decodes ahead, a pass for each guess.
 
     It keeps its keys and values under the row's own slot numbers, in a pool of its own. So when the
-    loop cuts a lane back after the check, the draft model forgets the rejected guesses too.
+    loop cuts a slot table back after the check, the draft model forgets the rejected guesses too.
     """
 
-    def __init__(
-        self, runner: Runner, sampler: SpeculativeSampler, chunking: Chunking, vocabulary: int
-    ) -> None:
-        self.runner = runner
-        self.sampler = sampler
-        self.chunking = chunking
-        self.vocabulary = vocabulary  # the target's
+    runner: ModelRunner
+    sampler: Sampler
+    next_chunk: Callable[[int], int]  # the scheduler's
+    vocabulary: int  # the target's
 
     def propose(self, rows: list[Row]) -> None:
         for row in rows:
-            if row.lane.draft_cached == 0:
+            if row.slot_table.draft_cached == 0:
                 self.inherit_prefixes(row)
         while rows := [row for row in rows if self.wants_more(row)]:
             self.run_pass(rows)
@@ -103,39 +101,39 @@ class ModelDrafter(Drafter):
         prefixes = [prefix for prefix in prefixes_of(row) if prefix.unfed == 0]
         parent = None
         for each in [*reversed(prefixes), row]:
-            if parent and each.lane.draft_cached == 0:
+            if parent and each.slot_table.draft_cached == 0:
                 # It inherits the slots that are its parent's very own, not copies made earlier.
-                each.lane.draft_cached = common_length(each.lane.slots, parent.lane.slots)
+                each.slot_table.draft_cached = common_length(
+                    each.slot_table.slots, parent.slot_table.slots
+                )
             while each.is_prefix and self.unfed(each):
                 self.run_pass([each])
             parent = each
 
     def unfed(self, row: Row) -> int:
-        return len(row.tokens) + len(row.draft) - row.lane.draft_cached
+        return len(row.tokens) + len(row.draft) - row.slot_table.draft_cached
 
     def run_pass(self, rows: list[Row]) -> None:
         """Rows catch up on tokens that the draft model has not seen, and then get a guess."""
-        counts = self.runner.one_pass_of(
-            {row: chunk(self.unfed(row), self.chunking) for row in rows}
-        )
+        counts = self.runner.one_pass_of({row: self.next_chunk(self.unfed(row)) for row in rows})
         rows = self.runner.layout.order(counts)
-        feeds, spots = [], []
+        feeds, points = [], []
         for row in rows:
             is_due = counts[row] == self.unfed(row) and not row.is_prefix
-            feeds.append(row.feed(row.lane.draft_cached, counts[row], logits=int(is_due)))
-            row.lane.draft_cached += counts[row]
+            feeds.append(row.feed(row.slot_table.draft_cached, counts[row], logits=int(is_due)))
+            row.slot_table.draft_cached += counts[row]
             if is_due:
-                spots.append(Spot(row, len(row.draft)))
-        # [spots, the draft's vocabulary].
-        logits = self.runner.run(feeds, [row.lane for row in rows])
-        for spot, token in zip(spots, self.guess(spots, logits), strict=True):
-            spot.row.draft.append(token)
+                points.append(SamplePoint(row, len(row.draft)))
+        # [points, the draft's vocabulary].
+        logits = self.runner.run(feeds, [row.slot_table for row in rows])
+        for point, token in zip(points, self.guess(points, logits), strict=True):
+            point.row.draft.append(token)
         self.runner.stop_the_clock()
 
-    def guess(self, spots: list[Spot], logits: torch.Tensor) -> list[int]:
-        return self.choose(spots, logits).tolist() if spots else []
+    def guess(self, points: list[SamplePoint], logits: torch.Tensor) -> list[int]:
+        return self.choose(points, logits).tolist() if points else []
 
-    def choose(self, spots: list[Spot], logits: torch.Tensor) -> torch.Tensor:
+    def choose(self, points: list[SamplePoint], logits: torch.Tensor) -> torch.Tensor:
         # Two models with one tokenizer can still round their tables up to different sizes.
         logits = F.pad(logits.float(), (0, self.vocabulary - logits.shape[-1]), value=-torch.inf)
-        return self.sampler.guess(spots, self.sampler.process(spots, logits))
+        return self.sampler.choose(points, self.sampler.process(points, logits))

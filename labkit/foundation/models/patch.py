@@ -10,14 +10,14 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
+from labkit.foundation.models.fingerprint import MODEL_LOCK
 from labkit.foundation.models.model import Model
-from labkit.foundation.models.stamp import TURN
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 PACKED = "labkit_packed"
 
 
-class Loan:
+class Patch:
     """Callbacks between passes see the model as its owner left it, and threads take turns."""
 
     def __init__(self, model: Model) -> None:
@@ -26,13 +26,13 @@ class Loan:
         self.device_type = model.device.type
 
     @contextmanager
-    def __call__(self, forwards: Forwards = MappingProxyType({}), attention: str | None = None) -> Iterator[None]:
+    def applied(self, forwards: Forwards = MappingProxyType({}), attention: str | None = None) -> Iterator[None]:
         # Autocast would round to 16 bits behind the back of a run that calls itself exact.
-        with TURN, torch.autocast(self.device_type, enabled=False), self._backends():
+        with MODEL_LOCK, torch.autocast(self.device_type, enabled=False), self._backends():
             own_attention = self.config._attn_implementation_internal
             training = [module for module in self.modules if module.training]
 
-            def give_back() -> None:
+            def restore() -> None:
                 self.config._attn_implementation_internal = own_attention
                 for module in training:
                     module.training = True
@@ -44,7 +44,7 @@ class Loan:
                 with standing_in(forwards):
                     yield
             finally:
-                _finish(give_back)
+                _finish(restore)
 
     def _backends(self) -> AbstractContextManager[Any]:
         """On an H100, torch prefers cuDNN's attention, which takes tens of milliseconds to plan each new shape."""
@@ -55,7 +55,7 @@ class Loan:
 
 @contextmanager
 def standing_in(forwards: Forwards) -> Iterator[None]:
-    def give_back() -> None:
+    def restore() -> None:
         for module in forwards:
             vars(module).pop("forward", None)
 
@@ -64,14 +64,14 @@ def standing_in(forwards: Forwards) -> Iterator[None]:
             vars(module)["forward"] = forward
         yield
     finally:
-        _finish(give_back)
+        _finish(restore)
 
 
-def _finish(give_back: Callable[[], None]) -> None:
+def _finish(restore: Callable[[], None]) -> None:
     try:
-        give_back()
+        restore()
     except KeyboardInterrupt:
-        give_back()
+        restore()
         raise
 
 

@@ -1,6 +1,12 @@
-"""Pieces of HTML for a notebook. Text stays text, and colours are inherited, so that a dark theme works too."""
+"""Pieces of HTML for a notebook, and the notice of a long wait.
 
-from collections.abc import Iterable, Sequence
+Text stays text, and colours are inherited, so that a dark theme works too.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from html import escape
 
 CELL = "padding:3px 8px;text-align:left;vertical-align:top;border-bottom:1px solid #8884"
@@ -27,3 +33,24 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def folded(summary: str, content: str) -> str:
     """Both are HTML."""
     return f'<details><summary style="cursor:pointer">{summary}</summary>{content}</details>'
+
+
+@contextmanager
+def notice(text: str) -> Iterator[None]:
+    """Say what a long wait is for, in a line that goes away afterwards. LABKIT_QUIET=1 turns it off."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if os.environ.get("LABKIT_QUIET"):
+        yield
+    elif hasattr(shell, "kernel"):
+        shown = sys.modules["IPython"].display.display({"text/plain": text}, raw=True, display_id=True)
+        try:
+            yield
+        finally:
+            shown.update({"text/plain": ""}, raw=True)
+    else:
+        print(text, end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
+        try:
+            yield
+        finally:
+            if sys.stderr.isatty():
+                print(" " * len(text), end="\r", file=sys.stderr, flush=True)

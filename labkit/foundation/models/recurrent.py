@@ -1,10 +1,10 @@
 """Recurrent state: layers that fold every token into a few tensors of a fixed size, instead of keeping its keys.
 
-A row's state lies on its lane, beside the slots of whatever attention layers the model also has. A pass stacks
-copies of its rows' states, and gives each row a new one. So a state never changes, and lanes fork by sharing it.
+A row's state lies on its slot table, beside the slots of whatever attention layers the model also has. A pass stacks
+copies of its rows' states, and gives each row a new one. So a state never changes, and slot tables fork by sharing it.
 
     a pad      would be folded in too, so only rows that feed equally many tokens share a pass
-    a token    cannot be taken out again, so nothing that cuts a lane back can run
+    a token    cannot be taken out again, so nothing that cuts a slot table back can run
 """
 
 import copy
@@ -16,14 +16,13 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionCacheLayerMixin
 
+from labkit.foundation.inputs.adapter import InputAdapter
 from labkit.foundation.models import traits
-from labkit.foundation.models.borrowing import Loan
-from labkit.foundation.models.bridge import Bridge
-from labkit.foundation.models.call import Call
 from labkit.foundation.models.model import Model
-from labkit.foundation.models.reader import Reader
+from labkit.foundation.models.patch import Patch
+from labkit.foundation.models.runner import CacheAdapter, TransformersRunner
 from labkit.textbook.caches.none import NoStore
-from labkit.textbook.caches.store import Lane
+from labkit.textbook.caches.store import SlotTable
 from labkit.textbook.device import is_out_of_memory, put
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Row
@@ -67,39 +66,44 @@ def _combined(values: Sequence[Any], combine: Callable[[list[torch.Tensor]], tor
     return first
 
 
-class StatefulCall(Call):
-    @cached_property
-    def empty(self) -> State:
-        """Keys and values go to the pool, so a plain layer holds the place of any other kind."""
-        layers = traits.cache_layers(self.reader.model.config)
-        return State([layer if traits.is_recurrent(layer) else DynamicLayer() for layer in layers])
-
-    @cached_property
-    def attends(self) -> bool:
-        return bool(traits.key_windows(self.reader.model.config))
+class RecurrentRunner(TransformersRunner):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.singly, self.attends = goes_on_singly(self.model), bool(traits.key_windows(self.model.config))
+        # Keys and values go to the pool, so a plain layer holds the place of any other kind.
+        layers = traits.cache_layers(self.model.config)
+        self.empty = State([layer if traits.is_recurrent(layer) else DynamicLayer() for layer in layers])
+        self.left_out: list[Row] = []  # of the last pass; the one that has waited longest first
 
     def pass_key(self, row: Row, count: int) -> Hashable:
         """transformers goes on from the states of all the rows of a pass, or of none."""
-        return count, row.lane.state is None, super().pass_key(row, count)
+        return count, row.slot_table.state is None, super().pass_key(row, count)
 
-    def run_model(
-        self, forward: Callable[..., Any], arguments: dict[str, Any], step: Pass | None, lanes: list[Lane]
-    ) -> torch.Tensor:
-        assert step and not step.pad_tokens, "pass_key keeps uneven feeds apart"
+    def one_pass_of(self, counts: dict[Row, int]) -> dict[Row, int]:
+        """Rows that cannot share a pass take turns. Otherwise a newcomer would wait until all decoding is over."""
+        if self.singly:
+            counts = {row: 1 if row.slot_table.state else count for row, count in counts.items()}
+        queue = {row: counts[row] for row in self.left_out if row in counts} | counts
+        chosen = super().one_pass_of(queue)
+        self.left_out = [row for row in queue if row not in chosen]
+        return {row: count for row, count in counts.items() if row in chosen}
+
+    def call_model(self, arguments: dict[str, Any], pass_: Pass | None, tables: list[SlotTable]) -> torch.Tensor:
+        assert pass_ and not pass_.pad_tokens, "pass_key keeps uneven feeds apart"
         if not self.attends:  # a mask is only for pads among the keys, and some such models misread it
             del arguments["attention_mask"]
-        bridge: Bridge = arguments["cache"]
-        bridge.layers = State.stacked([lane.state or self.empty for lane in lanes]).layers
-        logits = super().run_model(forward, arguments, step, lanes)
+        cache: CacheAdapter = arguments["cache"]
+        cache.layers = State.stacked([table.state or self.empty for table in tables]).layers
+        logits = super().call_model(arguments, pass_, tables)
         if not isinstance(self.store, NoStore):
-            after = State(bridge.layers)
-            for place, lane in enumerate(lanes):
-                lane.state = after.row(place)
+            after = State(cache.layers)
+            for place, table in enumerate(tables):
+                table.state = after.row(place)
         return logits
 
-    def measure(self, step: Pass) -> None:
-        super().measure(step)
-        step.cache_bytes += sum(state.nbytes for state in {lane.state for lane in self.store.lanes} if state)
+    def cache_bytes(self) -> int:
+        states = {table.state for table in self.store.tables}
+        return super().cache_bytes() + sum(state.nbytes for state in states if state)
 
 
 def goes_on_singly(model: Model) -> bool:
@@ -110,7 +114,7 @@ def goes_on_singly(model: Model) -> bool:
 def _forgets_its_state(model: Model) -> bool:
     """The logits may hardly show it, so spoil the state with NaN, and see whether that lasts."""
     cache = DynamicCache(config=model.config)
-    inputs = Reader(model).spelled({"input_ids": put([[1, 2]], model.device), "cache": cache})
+    inputs = InputAdapter(model).spelled({"input_ids": put([[1, 2]], model.device), "cache": cache})
 
     def states() -> list[torch.Tensor]:
         found = (getattr(layer, "recurrent_states", None) for layer in cache.layers)
@@ -118,7 +122,7 @@ def _forgets_its_state(model: Model) -> bool:
         return [part for part in parts if part is not None]
 
     try:
-        with Loan(model)(), torch.inference_mode():
+        with Patch(model).applied(), torch.inference_mode():
             model.hf(**inputs, use_cache=True)
             for state in states():
                 state.fill_(torch.nan)

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -19,8 +19,8 @@ from transformers import PreTrainedConfig
 
 T = TypeVar("T")
 
-# Held while a model is borrowed or read. One for the process, since two models can share their modules.
-TURN = threading.RLock()
+# Held while a model is patched or read. One for the process, since two models can share their modules.
+MODEL_LOCK = threading.RLock()
 
 NOT_SETTINGS = frozenset(vars(nn.Module())) | {
     *("name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "architectures", "generation_config"),
@@ -31,17 +31,18 @@ RECORDERS = "transformers.utils.output_capturing"
 
 
 @dataclass(frozen=True)
-class Stamp:
+class Fingerprint:
     weights: int
     settings: int  # the config, each module's class and its plain attributes
     objects: tuple[object, ...]  # which modules, tensors and functions those are, in this process
+    hooked: bool = field(default=False, compare=False)  # what a hook does, no fingerprint can see
 
 
 class Derived:
     """Whatever has been worked out from a model: probes, packed weights and the like."""
 
     def __init__(self) -> None:
-        self.stamp = Stamp(0, 0, ())
+        self.fingerprint = Fingerprint(0, 0, ())
         self.values: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -50,19 +51,20 @@ class Derived:
 
     def check(self, hf: Any) -> None:
         """Forget it all if the model has changed. Every run begins with this."""
-        with TURN:
-            stamp = take_stamp(hf)
-            if stamp != self.stamp:
-                self.stamp, self.values = stamp, {}
+        with MODEL_LOCK:
+            fingerprint = take_fingerprint(hf)
+            if fingerprint != self.fingerprint:
+                self.values = {}
+            self.fingerprint = fingerprint
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with TURN:
+        with MODEL_LOCK:
             if key not in self.values:
                 self.values[key] = make()
             return self.values[key]
 
 
-def take_stamp(hf: Any) -> Stamp:
+def take_fingerprint(hf: Any) -> Fingerprint:
     modules = list(hf.modules())
     owned = (tensor for module in modules for tensor in (*module._parameters.values(), *module._buffers.values()))
     tensors = list({id(tensor): tensor for tensor in owned if tensor is not None}.values())
@@ -78,11 +80,13 @@ def take_stamp(hf: Any) -> Stamp:
         *(tensor.device for tensor in tensors),
         hf.config._attn_implementation,
     )
-    return Stamp(_digest(tensors), xxhash.xxh3_64_intdigest(repr(settings).encode()), objects)
+    return Fingerprint(
+        _digest(tensors), xxhash.xxh3_64_intdigest(repr(settings).encode()), objects, any(map(has_hooks, modules))
+    )
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether it runs code of its owner's, whose effect no stamp can see."""
+    """Whether it runs code of its owner's."""
     everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     stock = type(module).forward.__module__.startswith(("transformers.", "torch.nn."))
     # transformers leaves hooks of its own behind, which only record, once it has been asked for hidden states.

@@ -12,12 +12,10 @@ from statistics import fmean, median
 
 import torch
 
-from labkit.textbook.chunked_prefill import Chunking
 from labkit.textbook.device import read_back
-from labkit.textbook.passes import Pass, Runner
+from labkit.textbook.passes import Pass
 from labkit.textbook.prefix_tree import common_length
-from labkit.textbook.row import Feed, Row, Spot
-from labkit.textbook.speculation.check import SpeculativeSampler
+from labkit.textbook.row import Feed, Row, SamplePoint
 from labkit.textbook.speculation.draft_lengths import DraftLengths
 from labkit.textbook.speculation.drafters import Lookup, ModelDrafter
 
@@ -51,18 +49,24 @@ class Evidence:
                 self.patience = min(2 * self.patience, 48)
         self.rested = 0
         self.accepted = MEMORY * self.accepted + feed.accepted
-        self.tried = MEMORY * self.tried + min(feed.accepted + 1, len(feed.draft))  # none is tried after a miss
+        self.tried = MEMORY * self.tried + min(
+            feed.accepted + 1, len(feed.draft)
+        )  # none is tried after a miss
 
 
 class Adaptive(DraftLengths):
     def __init__(self, tokens: int, relative_cost: float, waiting: Sized = ()) -> None:
         super().__init__(tokens)
         self.waiting = waiting  # the scheduler's queue
-        self.relative_cost = relative_cost  # a draft pass against a target pass: a guess, until one is measured
+        self.relative_cost = (
+            relative_cost  # a draft pass against a target pass: a guess, until one is measured
+        )
         self.drafter_decides = False  # it knows each guess's chance, and stops by `costs`
         self.costs: dict[Row, float] = {}  # of a guess in the coming round, in tokens
         self.evidence: dict[int, Evidence] = defaultdict(Evidence)
-        self.checks: deque[tuple[int, float]] = deque(maxlen=32)  # tokens and seconds of the target's passes
+        self.checks: deque[tuple[int, float]] = deque(
+            maxlen=32
+        )  # tokens and seconds of the target's passes
         self.prefill = (0, 0.0)  # the same, of its largest prefill
         self.draft_seconds: deque[float] = deque(maxlen=32)
         self.gained = self.seconds = 0.0
@@ -76,7 +80,9 @@ class Adaptive(DraftLengths):
         guess = checking + self.drafting_seconds() / len(rows)
         # A token that is gained saves its own arithmetic, and the row's share of a pass that is no longer needed.
         rest = max(1 / tokens_a_second - checking, 0)
-        self.costs = {row: guess / (checking + share * rest) for row, share in self.shares(rows).items()}
+        self.costs = {
+            row: guess / (checking + share * rest) for row, share in self.shares(rows).items()
+        }
         if self.drafter_decides:
             return [self.tokens] * len(rows)
         return [self.length(row, tokens_a_second) for row in rows]
@@ -101,15 +107,20 @@ class Adaptive(DraftLengths):
             return
         self.checks.append((check.tokens_computed, check.seconds))
         # A draft that catches up on a long text pays once, and that says nothing of the rounds to come.
-        drafts = [step.seconds for step in passes if step.model == "draft" and step.width <= 2]
+        drafts = [pass_.seconds for pass_ in passes if pass_.model == "draft" and pass_.width <= 2]
         self.draft_seconds += drafts
         self.gained = MEMORY * self.gained + sum(feed.gained for feed in check.feeds)
         self.seconds = MEMORY * self.seconds + check.seconds + sum(drafts)
 
     def length(self, row: Row, tokens_a_second: float) -> int:
         evidence, cost = self.evidence[row.index], self.costs[row]
-        profits = [profit for k in range(1, self.tokens + 1) if (profit := evidence.chance**k - cost) > 0]
-        if self.relative_cost and (behind := len(row.tokens) - row.lane.draft_cached) > 2 * self.tokens:
+        profits = [
+            profit for k in range(1, self.tokens + 1) if (profit := evidence.chance**k - cost) > 0
+        ]
+        if (
+            self.relative_cost
+            and (behind := len(row.tokens) - row.slot_table.draft_cached) > 2 * self.tokens
+        ):
             # A draft model must first read the text, which a short reply never repays. One that has gone on for a
             # while is taken to go on for about as long again, though seldom right up to its limit.
             room = row.limit - len(row.output)
@@ -140,7 +151,9 @@ class Adaptive(DraftLengths):
     def plain_seconds(self, rows: int) -> float:
         """What a pass without drafts would take: that line, at one token a row."""
         tokens, seconds = map(fmean, zip(*self.checks, strict=True))
-        return max(seconds - (tokens - rows) * self.checking_seconds(rows), seconds * min(rows / tokens, 1))
+        return max(
+            seconds - (tokens - rows) * self.checking_seconds(rows), seconds * min(rows / tokens, 1)
+        )
 
     def drafting_seconds(self) -> float:
         if self.draft_seconds:
@@ -152,14 +165,30 @@ class ConfidentLookup(Lookup):
     """The longer a match, the likelier it goes on. So a short one gets a short draft, or none."""
 
     NGRAMS = (*Lookup.NGRAMS, 1)
-    CHANCES = (0.0, 0.2, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.9)  # by its length, to begin with
+    CHANCES = (
+        0.0,
+        0.2,
+        0.4,
+        0.5,
+        0.6,
+        0.65,
+        0.7,
+        0.75,
+        0.8,
+        0.8,
+        0.85,
+        0.85,
+        0.9,
+    )  # by its length, to begin with
 
     def __init__(self, schedule: Adaptive) -> None:
         super().__init__()
         self.schedule, schedule.drafter_decides = schedule, True
         self.right: Counter[int] = Counter()  # by the length of the match
         self.tried: Counter[int] = Counter()
-        self.last: dict[Row, tuple[int, int, list[int]]] = {}  # where a row stood, its match, and all that followed it
+        self.last: dict[
+            Row, tuple[int, int, list[int]]
+        ] = {}  # where a row stood, its match, and all that followed it
 
     def propose(self, rows: list[Row]) -> None:
         longest = len(self.CHANCES) - 1
@@ -167,7 +196,9 @@ class ConfidentLookup(Lookup):
             self.learn(row)
             if (start := self.find(row)) is None:
                 continue
-            matched = common_length(row.tokens[max(start - longest, 0) : start][::-1], row.tokens[-longest:][::-1])
+            matched = common_length(
+                row.tokens[max(start - longest, 0) : start][::-1], row.tokens[-longest:][::-1]
+            )
             guesses, chance = self.copy(row, start), 1.0
             self.last[row] = len(row.tokens), matched, guesses
             for token in guesses:
@@ -180,7 +211,9 @@ class ConfidentLookup(Lookup):
     def learn(self, row: Row) -> None:
         """The text shows how good the last guesses were, even those that were not checked."""
         known, matched, guesses = self.last.pop(row, (0, 0, []))
-        for length, (guess, token) in enumerate(zip(guesses, row.tokens[known:], strict=False), start=matched):
+        for length, (guess, token) in enumerate(
+            zip(guesses, row.tokens[known:], strict=False), start=matched
+        ):
             self.tried[min(length, len(self.CHANCES) - 1)] += 1
             if guess != token:
                 break
@@ -191,26 +224,28 @@ class ConfidentLookup(Lookup):
         self.last.pop(row, None)
 
 
+@dataclass(eq=False)
 class ConfidentDrafter(ModelDrafter):
     """A draft model that is unsure of a guess is often wrong, and then every later guess is wasted."""
 
-    def __init__(
-        self, runner: Runner, sampler: SpeculativeSampler, chunking: Chunking, vocabulary: int, schedule: Adaptive
-    ) -> None:
-        super().__init__(runner, sampler, chunking, vocabulary)
-        self.schedule = schedule
+    schedule: Adaptive
 
     def propose(self, rows: list[Row]) -> None:
         self.chances = dict.fromkeys(rows, 1.0)  # that all of a row's guesses so far are right
         for row in rows:  # while it is sure, it may go on for longer than the average says
-            row.draft_length = min(2 * row.draft_length, self.schedule.tokens, row.limit - len(row.output) - 1)
+            row.draft_length = min(
+                2 * row.draft_length, self.schedule.tokens, row.limit - len(row.output) - 1
+            )
         super().propose(rows)
 
-    def guess(self, spots: list[Spot], logits: torch.Tensor) -> list[int]:
-        if not spots:
+    def guess(self, points: list[SamplePoint], logits: torch.Tensor) -> list[int]:
+        if not points:
             return []
-        tokens, sureness = zip(*read_back(self.choose(spots, logits), logits.float().softmax(-1).amax(-1)), strict=True)
-        for (row, drafted), sure in zip(spots, sureness, strict=True):
+        tokens, sureness = zip(
+            *read_back(self.choose(points, logits), logits.float().softmax(-1).amax(-1)),
+            strict=True,
+        )
+        for (row, drafted), sure in zip(points, sureness, strict=True):
             usual = self.schedule.evidence[row.index].chance
             self.chances[row] *= min(sure**0.6 * (0.5 + 0.6 * usual), 1)
             if self.chances[row] * usual <= self.schedule.costs[row]:
