@@ -7,8 +7,8 @@ from labkit.errors import LabkitError
 
 if TYPE_CHECKING:
     from labkit.data.files import read_prompts
-    from labkit.debugging.batch_check import check_batch
-    from labkit.debugging.watcher import watch
+    from labkit.debugging.batch import check_batch
+    from labkit.debugging.hooks import watch
     from labkit.foundation.models.loading import load
     from labkit.foundation.models.model import Model
     from labkit.foundation.request.generate import generate
@@ -38,12 +38,12 @@ _HOMES = {
     "PrefixCache": "foundation.request.prefix",
     "simulate": "simulation.simulate",
     "Run": "foundation.results.run",
-    "check_batch": "debugging.batch_check",
+    "check_batch": "debugging.batch",
     "generate": "foundation.request.generate",
     "load": "foundation.models.loading",
     "prefill": "foundation.request.prefix",
     "read_prompts": "data.files",
-    "watch": "debugging.watcher",
+    "watch": "debugging.hooks",
 }
 _PACKAGES = ("data", "exercises", "plots", "simulation", "teaching", "widgets")
 

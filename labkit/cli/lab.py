@@ -27,7 +27,7 @@ def main(options: argparse.Namespace) -> int:
     if options.copy_only:
         return 0
     first = f"--LabApp.default_url=/lab/tree/{notebook_paths()[0].name}"
-    command = [sys.executable, "-m", "jupyterlab", first, *options.strays]
+    command = [sys.executable, "-m", "jupyterlab", first, *options.foreign]
     if options.port:
         command.append(f"--port={options.port}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # in a container; the token is still required

@@ -32,10 +32,10 @@ def main(arguments: list[str] | None = None) -> int:
         module.add_arguments(verb)
         verb.set_defaults(verb=verb, carry_out=module.main)
     try:
-        options, strays = parser.parse_known_args(arguments)
-        if strays and options.command != "lab":  # `lab` hands them to JupyterLab
-            raise unknown("argument", strays[0].partition("=")[0], options.verb._option_string_actions)
-        options.strays = strays
+        options, foreign = parser.parse_known_args(arguments)
+        if foreign and options.command != "lab":  # `lab` hands them to JupyterLab
+            raise unknown("argument", foreign[0].partition("=")[0], options.verb._option_string_actions)
+        options.foreign = foreign
         return options.carry_out(options)
     except LabkitError as error:
         print("labkit:", " ".join(str(error).splitlines()), file=sys.stderr)

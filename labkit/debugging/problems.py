@@ -7,8 +7,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from labkit.debugging.follower import Follower
-from labkit.debugging.record import Finding, Line
+from labkit.debugging.records import Record, Suspicion
+from labkit.debugging.tracker import Tracker
 from labkit.errors import LabkitError
 from labkit.teaching.notebooks import notebook_paths
 
@@ -39,6 +39,11 @@ MISTAKES = MappingProxyType(
         "mask_not_extended": (
             "the mask was not extended: it has {given} columns, and the cached and fed tokens need {needed}",
             f"Add a column for each token that you feed: {EXTEND}.",
+            LOOP,
+        ),
+        "mask_too_long": (
+            "the mask has {given} columns, and the cached and fed tokens need only {needed}",
+            "Was the cache dropped? Pass it as you pass it to the model.",
             LOOP,
         ),
         "mask_values": (
@@ -133,10 +138,6 @@ class Problem:
     harmless: bool  # it changed no logit of this model
 
     @property
-    def row(self) -> int:
-        return self.rows[0]
-
-    @property
     def headline(self) -> str:
         return f"Pass {self.pass_number}, {numbered('row', self.rows)}: {self.mistake}."
 
@@ -164,52 +165,52 @@ def numbered(noun: str, numbers: Any, plural: str = "s") -> str:
     return f"{noun}{plural} {', '.join(map(str, ordered[:6]))}{more}"
 
 
-def wording(finding: Finding) -> str:
+def wording(suspicion: Suspicion) -> str:
     by_default = " (the model numbers the columns when it gets no position_ids)"
-    return MISTAKES[finding.name][0].format(**finding.details) + (
-        by_default if finding.details.get("by_default") else ""
+    return MISTAKES[suspicion.name][0].format(**suspicion.details) + (
+        by_default if suspicion.details.get("by_default") else ""
     )
 
 
-def gather(follower: Follower) -> list[Problem]:
+def gather(tracker: Tracker) -> list[Problem]:
     """One problem for each kind of mistake. What follows from a row's first mistake is not named again."""
-    found: dict[str, list[tuple[Line, Finding]]] = defaultdict(list)
-    causes: dict[int, set[str]] = {}  # by line: the mistakes that explain whatever is wrong with its row since
-    for pass_ in follower.passes:
-        for line in pass_.lines:
-            inherited = causes.get(id(line.source), set())
-            standing = [f for f in line.findings if f.certain or line.difference]
+    found: dict[str, list[tuple[Record, Suspicion]]] = defaultdict(list)
+    causes: dict[int, set[str]] = {}  # by record: the mistakes that explain whatever is wrong with its row since
+    for pass_ in tracker.passes:
+        for record in pass_.records:
+            inherited = causes.get(id(record.source), set())
+            standing = [f for f in record.suspicions if f.certain or record.difference]
             # Rotary positions only use distances, so a shift of them all explains nothing.
-            is_benign = follower.subject.rotary and line.shift is not None
+            is_benign = tracker.facts.rotary and record.shift is not None
             own = {f.name for f in standing if not (is_benign and f.name.startswith("positions"))}
-            if line.difference and not own and not inherited:
-                standing, own = [*standing, Finding("differs", {})], {"differs"}
-            line.findings = tuple(f for f in standing if not inherited or f.name in inherited)
+            if record.difference and not own and not inherited:
+                standing, own = [*standing, Suspicion("differs", {})], {"differs"}
+            record.suspicions = tuple(f for f in standing if not inherited or f.name in inherited)
             if inherited or own:
-                causes[id(line)] = inherited or own
-            for finding in line.findings:
-                found[finding.name].append((line, finding))
-    return [_problem(follower, name, cases) for name, cases in found.items()]
+                causes[id(record)] = inherited or own
+            for suspicion in record.suspicions:
+                found[suspicion.name].append((record, suspicion))
+    return [_problem(tracker, name, segments) for name, segments in found.items()]
 
 
-def _problem(follower: Follower, name: str, cases: list[tuple[Line, Finding]]) -> Problem:
-    first, finding = cases[0]
+def _problem(tracker: Tracker, name: str, segments: list[tuple[Record, Suspicion]]) -> Problem:
+    first, suspicion = segments[0]
     _, fix, lesson = MISTAKES[name]
-    lines = [line for line, each in cases if each.in_logits and line.drift is not None]
-    changed = [line for line in lines if line.difference]
-    parted = next((line for line in changed if line.difference and len(set(line.difference)) > 1), None)
+    lines = [record for record, each in segments if each.in_logits and record.drift is not None]
+    changed = [record for record in lines if record.difference]
+    parted = next((record for record in changed if record.difference and len(set(record.difference)) > 1), None)
     effect = ""
     if parted and parted.difference:
-        theirs, alone = map(follower.subject.label, parted.difference)
+        label = tracker.facts.label
+        theirs, alone = (repr(label(token)) if label(token) else f"token {token}" for token in parted.difference)
         effect = f"In pass {parted.number}, row {parted.place} predicts {theirs}; alone it predicts {alone}."
     elif changed:
-        effect = f"The likeliest tokens are the same so far, but log-probabilities move by {_most(changed)}."
+        most = max(record.drift or 0 for record in changed)
+        effect = f"The likeliest tokens are the same so far, but log-probabilities move by up to {most:.2g}."
     elif lines:
         effect = "The logits are still those of the row alone. On another model or input they may not be."
-    rows = tuple(dict.fromkeys(line.place for line, _ in cases if line.number == first.number))
-    passes = len({line.number for line, _ in cases})
-    return Problem(name, first.number, rows, wording(finding), fix, lesson, effect, passes, bool(lines and not changed))
-
-
-def _most(lines: list[Line]) -> str:
-    return f"up to {max(line.drift or 0 for line in lines):.2g}"
+    rows = tuple(dict.fromkeys(record.place for record, _ in segments if record.number == first.number))
+    passes = len({record.number for record, _ in segments})
+    return Problem(
+        name, first.number, rows, wording(suspicion), fix, lesson, effect, passes, bool(lines and not changed)
+    )

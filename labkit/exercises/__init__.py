@@ -1,7 +1,6 @@
 """Checked exercises: write a function, then call `check` on it."""
 
-from labkit.exercises.catalogue import CATALOGUE
-from labkit.exercises.checker import check
+from labkit.exercises.checker import CATALOGUE, check
 from labkit.exercises.exercise import Exercise, Mistake
 from labkit.exercises.result import NotSolved, Result
 

@@ -1,16 +1,18 @@
 """Compare a learner's function with the solution, smallest case first."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable, Container, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from labkit.errors import LabkitError, unknown
-from labkit.exercises.attempt import Attempt, attempt
-from labkit.exercises.catalogue import CATALOGUE
+from labkit.exercises import costs, decoding, masks
+from labkit.exercises.attempt import attempt, clip, opaque_parts, size
 from labkit.exercises.exercise import Exercise
-from labkit.exercises.result import NotSolved, Result
-from labkit.exercises.values import clip, opaque_parts, size
+from labkit.exercises.result import Result
+
+CATALOGUE: Mapping[str, Exercise] = MappingProxyType(
+    {each.name: each for module in (masks, costs, decoding) for each in vars(module).values() if type(each) is Exercise}
+)
 
 
 def check(
@@ -28,10 +30,7 @@ def check(
     if not callable(function):
         raise LabkitError("check needs the function itself, with no quotes and no call: check(left_pad).")
     exercise = _find(name or getattr(function, "__name__", type(function).__name__))
-    result = replace(_judge(function, exercise), show_solution=show_solution and exercise.has_source)
-    if raises and not result.passed:
-        raise NotSolved(repr(result))
-    return result
+    return judge(function, exercise).delivered(raises, show_solution)
 
 
 def _find(name: object) -> Exercise:
@@ -64,22 +63,20 @@ def _refuse_if_unsound(exercise: Exercise) -> None:
         raise LabkitError("The exercise's solution returns None for every case. A check compares what is returned.")
 
 
-def _judge(function: Callable[..., Any], exercise: Exercise) -> Result:
+def judge(function: Callable[..., Any], exercise: Exercise, files: Container[str] = ()) -> Result:
     cases = sorted(exercise.cases, key=size)
-
-    @cache
-    def yours(index: int) -> Attempt:
-        return attempt(function, cases[index])
+    yours = tuple(attempt(function, case, files) for case in cases)
 
     def first_difference(other: Callable[..., Any]) -> int | None:
-        return next((i for i, case in enumerate(cases) if not yours(i).agrees_with(attempt(other, case))), None)
+        return next((i for i, case in enumerate(cases) if not yours[i].agrees_with(attempt(other, case))), None)
 
-    if all(yours(index).blank for index in range(len(cases))):
-        return Result(exercise, "unsolved", exercise.example, attempt(exercise.solution, exercise.example).value)
+    if all(answer.blank for answer in yours):
+        goal = attempt(exercise.solution, exercise.example).value
+        return Result(exercise, "unsolved", exercise.example, goal, answers=yours)
     index = first_difference(exercise.solution)
     if index is None:
         return Result(exercise, "passed")
     # A mistake is named only if it explains every case: on one small case, many wrong answers look alike.
     mistake = next((known.explanation for known in exercise.mistakes if first_difference(known.function) is None), None)
     expected = attempt(exercise.solution, cases[index]).value
-    return Result(exercise, "failed", cases[index], expected, yours(index), mistake)
+    return Result(exercise, "failed", cases[index], expected, yours[index], mistake, yours)

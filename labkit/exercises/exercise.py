@@ -31,11 +31,11 @@ class Exercise:
 
     lesson: int
     solution: Callable[..., Any]
-    task: str  # Markdown
-    hints: tuple[str, ...]
-    example: Case  # shown as the goal until the learner has started
-    cases: tuple[Case, ...]
-    mistakes: tuple[Mistake, ...]
+    task: str = ""  # Markdown, for your notebook
+    hints: tuple[str, ...] = ()
+    example: Case = ()  # shown as the goal until the learner has started
+    cases: tuple[Case, ...] = ()
+    mistakes: tuple[Mistake, ...] = ()
     parts: tuple[str, ...] = ()  # the names of the results, when there are several
     imports: str = ""  # what a notebook cell needs above the function
 
@@ -85,6 +85,9 @@ class Exercise:
     def stub(self) -> str:
         """The solution with its body taken out."""
         return without_bodies(self.source)
+
+    def part_names(self, case: Case) -> tuple[str, ...]:
+        return self.parts
 
     def call_text(self, case: Case) -> str:
         """The call that a case stands for, as a learner would type it."""

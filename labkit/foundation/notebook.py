@@ -5,6 +5,7 @@ Text stays text, and colours are inherited, so that a dark theme works too.
 
 import os
 import sys
+from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
@@ -33,6 +34,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def folded(summary: str, content: str) -> str:
     """Both are HTML."""
     return f'<details><summary style="cursor:pointer">{summary}</summary>{content}</details>'
+
+
+def download(name: str, content: bytes) -> str:
+    address = f"data:application/octet-stream;base64,{b64encode(content).decode()}"
+    return f'<a download="{name}" href="{address}"><u>Download {name}</u></a>'
 
 
 @contextmanager

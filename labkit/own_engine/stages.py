@@ -5,22 +5,40 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from labkit.own_engine import cases, engine, mistakes
+from labkit.exercises.attempt import files_of
+from labkit.exercises.checker import judge
+from labkit.exercises.exercise import Case, Exercise
+from labkit.exercises.result import Result
+from labkit.own_engine import cases, copies, engine
+from labkit.own_engine.copies import Pieces, assemble
 
 
-@dataclass(frozen=True, repr=False)
-class Stage:
-    number: int
-    title: str
-    names: tuple[str, ...]  # of the definitions in engine.py
-    cases: tuple[Callable[[Any], cases.Seen], ...]
-    mistakes: tuple[mistakes.Slip, ...]
-    hints: tuple[str, ...]
-    telling_pass: int  # of the drill: the one that shows the stage at work
+def _ours(case: Callable[[Any], cases.Seen]) -> list[Any]:
+    return list(case(engine).values())
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Stage(Exercise):
+    """An exercise whose cases are functions, each of which tries a whole engine."""
+
+    number: int = 0
+    title: str = ""
+    names: tuple[str, ...] = ()  # of the definitions in engine.py
+    telling_pass: int = 0  # of the drill: the one that shows the stage at work
 
     @property
-    def solution(self) -> str:
+    def source(self) -> str:
         return "\n\n".join(inspect.getsource(getattr(engine, name)) for name in self.names)
+
+    def call_text(self, case: Case) -> str:
+        return f"A small case that fails: {inspect.getdoc(case[0])}"
+
+    def part_names(self, case: Case) -> tuple[str, ...]:
+        return tuple(case[0](engine))
+
+    def check_small(self, pieces: Pieces) -> Result:
+        yours = assemble(pieces)
+        return judge(lambda case: list(case(yours).values()), self, files_of(*pieces.values()))
 
     def switches(self, max_rows: int) -> dict[str, Any]:
         """For `engine.generate`: everything up to this stage is on."""
@@ -36,13 +54,18 @@ class Stage:
         return f"Stage {self.number}, {self.title}"
 
 
+def _stage(number: int, title: str, names: Any, tries: Any, mistakes: Any, hints: Any, telling_pass: int) -> Stage:
+    each = tuple((case,) for case in tries)
+    return Stage(16, _ours, "", hints, each[0], each, mistakes, (), "", number, title, names, telling_pass)
+
+
 STAGES = (
-    Stage(
+    _stage(
         1,
         "attention",
         ("attention",),
         (cases.one_head, cases.grouped_heads, cases.padded_rows),
-        mistakes.ATTENTION,
+        copies.ATTENTION,
         (
             "`keys.repeat_interleave(heads // groups, dim=1)` gives every head its group's keys. Values need the same.",
             "`queries @ keys.transpose(2, 3)` is [rows, heads, fed, seen]. Scale it, add the mask, take the softmax "
@@ -50,12 +73,12 @@ STAGES = (
         ),
         telling_pass=1,
     ),
-    Stage(
+    _stage(
         2,
         "the KV cache",
         ("KVCache",),
         (cases.written_and_read, cases.two_layers, cases.nothing_written),
-        mistakes.CACHE,
+        copies.CACHE,
         (
             "Keep two tensors, each `like.new_zeros(layers, slots, heads, dim)`.",
             "`self.keys[layer, slots]` is [rows, tokens, heads, dim], to read or to assign to. `transpose(1, 2)` turns "
@@ -63,12 +86,12 @@ STAGES = (
         ),
         telling_pass=1,
     ),
-    Stage(
+    _stage(
         3,
         "a padded batch",
         ("pad_batch",),
         (cases.uneven_prompts, cases.uneven_caches, cases.both_uneven),
-        mistakes.BATCH,
+        copies.BATCH,
         (
             "`left_pad([row.unfed for row in rows])` is the first of the three. A row's positions start at "
             "`row.cached`.",
@@ -76,12 +99,12 @@ STAGES = (
         ),
         telling_pass=0,
     ),
-    Stage(
+    _stage(
         4,
         "a shared prefix",
         ("share_prefix",),
         (cases.common_start, cases.prompt_within_another, cases.third_differs, cases.nothing_shared),
-        mistakes.PREFIX,
+        copies.PREFIX,
         (
             "The rows agree at a position if `{row.tokens[position] for row in rows}` has one member.",
             "Stop one token before the end of the shortest prompt. Each row will add to its slots, so it needs a list "
@@ -89,12 +112,12 @@ STAGES = (
         ),
         telling_pass=1,
     ),
-    Stage(
+    _stage(
         5,
         "blocks and a scheduler",
         ("take_blocks", "schedule"),
         (cases.blocks_after_a_prefix, cases.places_open_up, cases.memory_is_short, cases.an_exact_fit),
-        mistakes.SCHEDULER,
+        copies.SCHEDULER,
         (
             "`free.pop()` takes a block. Its slots are `range(block * BLOCK, (block + 1) * BLOCK)`.",
             "Admit `waiting[0]` while there is such a row, a place for it, and enough blocks. `running = ...` would "
@@ -102,12 +125,12 @@ STAGES = (
         ),
         telling_pass=4,
     ),
-    Stage(
+    _stage(
         6,
         "the check of a draft",
         ("check_draft",),
         (cases.no_draft, cases.all_right, cases.wrong_in_the_middle, cases.wrong_at_once),
-        mistakes.DRAFT,
+        copies.DRAFT,
         (
             "`logits.argmax(dim=1).tolist()` gives the model's choices. Guess `i` is right if it equals choice `i`, "
             "and all before it were right.",

@@ -7,7 +7,6 @@ import linecache
 import symtable
 import sys
 import textwrap
-from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import LabkitError
+from labkit.exercises.attempt import functions_of
 from labkit.foundation.files import write_atomically
+from labkit.foundation.notebook import download, folded
 from labkit.own_engine import engine
-from labkit.own_engine.assembly import SOURCE, Pieces, assemble, functions_of
-from labkit.own_engine.small_checks import check_small
+from labkit.own_engine.copies import SOURCE, Pieces, assemble
 from labkit.own_engine.stages import STAGES, Stage
 
 NAME = "my_engine.py"
@@ -45,10 +45,8 @@ class EngineFile:
         return f"{NAME}: {lines} lines, without the blank ones. {self.credit}"
 
     def _repr_html_(self) -> str:
-        address = f"data:text/x-python;base64,{b64encode(self.text.encode()).decode()}"
-        link = f'<a download="{NAME}" href="{address}"><u>Download {NAME}</u></a>'
-        source = f'<summary style="cursor:pointer">Read it here</summary><pre>{escape(self.text)}</pre>'
-        return f"<p>{escape(repr(self))}</p><p>{link}</p><details>{source}</details>"
+        source = folded("Read it here", f"<pre>{escape(self.text)}</pre>")
+        return f"<p>{escape(repr(self))}</p><p>{download(NAME, self.text.encode())}</p>{source}"
 
 
 def write_out(solved: Mapping[Stage, Pieces]) -> EngineFile:
@@ -150,5 +148,7 @@ def _prove(text: str, solved: Mapping[Stage, Pieces]) -> None:
     except Exception as error:
         raise LabkitError(f"Your code does not run outside its notebook: {error!r}.") from None
     for stage in solved:
-        if difference := check_small(stage, {name: getattr(module, name) for name in stage.names}).difference:
-            raise LabkitError(f"Stage {stage.number} does not work outside its notebook. {difference}")
+        result = stage.check_small({name: getattr(module, name) for name in stage.names})
+        if result.yours:
+            cause = result.yours.error or stage.call_text(result.case or ())
+            raise LabkitError(f"Stage {stage.number} does not work outside its notebook. {cause}")

@@ -8,17 +8,13 @@ from typing import Any
 import torch
 
 from labkit.errors import LabkitError, unknown
-from labkit.exercises.result import NotSolved
 from labkit.foundation.models.model import Model
-from labkit.own_engine.assembly import Pieces, assemble
-from labkit.own_engine.inspection import Inspection, inspect_run
-from labkit.own_engine.racing import Score, race_engine, race_labkit, race_transformers
-from labkit.own_engine.small_checks import SmallChecks, check_small
+from labkit.own_engine.copies import Pieces, assemble
+from labkit.own_engine.inspection import Inspection, StageResult, inspect_run
+from labkit.own_engine.races import DRILL, QUOTES, RACES, Score, Workload, race_engine, race_labkit, race_transformers
+from labkit.own_engine.scoreboard import Scoreboard, Standing
 from labkit.own_engine.stages import STAGES, Stage
 from labkit.own_engine.takeaway import EngineFile, write_out
-from labkit.own_engine.verdict import Verdict
-from labkit.own_engine.workloads import DRILL, QUOTES, RACES, Workload
-from labkit.plots.scoreboard import Entry, Scoreboard
 
 FINISHED = STAGES[-1]
 
@@ -47,18 +43,19 @@ class Workshop:
         """engine.py as a module, with the learner's code in it."""
         return assemble(self._pieces(FINISHED))
 
-    def check(self, *pieces: Any, raises: bool = False, show_solution: bool = True) -> Verdict:
+    def check(self, *pieces: Any, raises: bool = False, show_solution: bool = True) -> StageResult:
         """Run the model with the functions or the class of one stage. The keywords are those of `exercises.check`."""
         stage, named = _stage_of(pieces)
         self.solved.pop(stage, None)
-        small = check_small(stage, named)
-        if small.is_blank and raises:  # a grader need not wait for ours to run
-            verdict = Verdict(stage, "unsolved", small)
+        small = stage.check_small(named)
+        if any(answer.blank for answer in small.answers):  # of two pieces, one may still be a stub
+            result = StageResult(stage, "unsolved")
+            if not raises:  # a grader need not wait for ours to run
+                run = self._inspect(self._pieces(stage), self.drill, stage)
+                result = replace(result, inspection=run, remark=self._standing(stage, "Ours"))
         else:
-            verdict = self._stand_in(stage, small) if small.is_blank else self._try(stage, named, small)
-        if raises and not verdict.passed:
-            raise NotSolved(repr(verdict))
-        return replace(verdict, show_solution=show_solution)
+            result = self._try(stage, named, StageResult(**vars(small)))
+        return result.delivered(raises, show_solution)
 
     def scoreboard(self) -> Scoreboard:
         """Every stage on the same workload, beside transformers and labkit. What has not run yet runs now."""
@@ -91,32 +88,32 @@ class Workshop:
         """The engine as one file, which needs only torch and transformers."""
         return write_out(self.solved)
 
-    def _stand_in(self, stage: Stage, small: SmallChecks) -> Verdict:
-        run = self._inspect(self._pieces(stage), self.drill, stage)
-        return Verdict(stage, "unsolved", small, run, (self._standing(stage, "Ours"),))
+    def _try(self, stage: Stage, named: Pieces, small: StageResult) -> StageResult:
+        def failed(run: Inspection, remark: str = "") -> StageResult:
+            return replace(small, status="failed", inspection=run, remark=remark)
 
-    def _try(self, stage: Stage, named: Pieces, small: SmallChecks) -> Verdict:
-        if small.is_endless:
-            return Verdict(stage, "failed", small)
+        if any("EndlessLoop" in str(answer.error) for answer in small.answers):
+            return small
         pieces = {**self._pieces(stage), **named}
         run = self._inspect(pieces, self.drill, stage)
-        if run.faults:
-            return Verdict(stage, "failed", small, run)
-        # Otherwise a fault that only a later stage brings out would be blamed on that stage.
-        if stage is not FINISHED and (later := self._inspect(pieces, self.drill, FINISHED)).faults:
-            remark = "This is a run of the finished engine. With only the stages so far, your code was right."
-            return Verdict(stage, "failed", small, later, (remark,))
-        if small.difference:
-            return Verdict(stage, "failed", small, run, ("On the prompts below, the tokens are right all the same.",))
+        if run.wrong:
+            return failed(run)
+        # Otherwise a mistake that only a later stage brings out would be blamed on that stage.
+        if stage is not FINISHED and (later := self._inspect(pieces, self.drill, FINISHED)).wrong:
+            return failed(
+                later, "This is a run of the finished engine. With only the stages so far, your code was right."
+            )
+        if not small.passed:
+            return failed(run, "On the prompts below, the tokens are right all the same.")
         try:
             score = self._race(assemble(pieces), self.workload, stage.switches(self.workload.max_rows))
         except Exception:  # the watched run below says what, and where
             score = None
         if score is None or score.outputs != self._row_alone(self.workload).outputs:
-            remark = "This is a run of the scoreboard's prompts. On shorter ones, your code was right."
-            return Verdict(stage, "failed", small, self._inspect(pieces, self.workload, stage), (remark,))
+            run = self._inspect(pieces, self.workload, stage)
+            return failed(run, "This is a run of the scoreboard's prompts. On shorter ones, your code was right.")
         self.solved[stage], self._scores[stage] = named, (pieces, score)
-        return Verdict(stage, "passed", small, run, (self._standing(stage, "Yours"),))
+        return replace(small, inspection=run, remark=self._standing(stage, "Yours"))
 
     def _pieces(self, last: Stage) -> Pieces:
         """Those of the learner, up to that stage."""
@@ -150,9 +147,9 @@ class Workshop:
         change = f" Stage {stage.number - 1}: {before[1]}." if before else ""
         return f"{whose} on the scoreboard: {score}.{change}"
 
-    def _entry(self, name: str, owner: str, score: Score, workload: Workload) -> Entry:
+    def _entry(self, name: str, owner: str, score: Score, workload: Workload) -> Standing:
         is_exact = score.outputs == self._row_alone(workload).outputs
-        return Entry(name, owner, score.seconds, score.passes, score.tokens, is_exact)
+        return Standing(name, owner, score.seconds, score.passes, score.tokens, is_exact)
 
 
 def _stage_of(pieces: tuple[Any, ...]) -> tuple[Stage, Pieces]:

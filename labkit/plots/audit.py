@@ -6,7 +6,7 @@ import torch
 
 from labkit.textbook.passes import Pass, may_see
 
-Strays = dict[int, dict[int, str]]  # by row, then index: tokens that are not the row's own, and what they are
+Foreign = dict[int, dict[int, str]]  # by row, then index: tokens that are not the row's own, and what they are
 TILE = 256  # queries that are checked at a time
 
 
@@ -23,13 +23,13 @@ class Audit:
         return bool(self.positions or self.tokens or self.mask)
 
 
-def audit(pass_: Pass, index: int, strays: Strays) -> Audit:
-    feed, own = pass_.feeds[index], _own_columns(pass_, index, strays)
+def audit(pass_: Pass, index: int, foreign: Foreign) -> Audit:
+    feed, own = pass_.feeds[index], _own_columns(pass_, index, foreign)
     rank, first = own.cumsum(0) - 1, len(own) - feed.count  # rank: each token's true position
     misplaced = (torch.tensor(list(feed.positions)) != rank[first:]) & own[first:] & (not feed.wasted)
     wrong = torch.zeros_like(own)
     for queries in torch.arange(first, len(own)).split(TILE):
-        wrong |= wrong_cells(pass_, index, strays, queries).any(0)
+        wrong |= wrong_cells(pass_, index, foreign, queries).any(0)
     return Audit(
         positions={first + i for i in misplaced.nonzero().flatten().tolist()},
         tokens={len(own) - 1} if feed.logits and not own[-1] else set(),
@@ -38,20 +38,20 @@ def audit(pass_: Pass, index: int, strays: Strays) -> Audit:
     )
 
 
-def wrong_cells(pass_: Pass, index: int, strays: Strays, queries: torch.Tensor) -> torch.Tensor:
+def wrong_cells(pass_: Pass, index: int, foreign: Foreign, queries: torch.Tensor) -> torch.Tensor:
     """Booleans [queries, columns]. Only the fed tokens whose results matter can be wrong."""
-    own = _own_columns(pass_, index, strays)
+    own = _own_columns(pass_, index, foreign)
     rank = own.cumsum(0) - 1
     expected = may_see(rank[queries], rank, pass_.window, pass_.sinks) & own
     matters = own[queries] & (not pass_.feeds[index].wasted)
     return (pass_.visible(index, queries, torch.arange(len(own))) != expected) & matters[:, None]
 
 
-def _own_columns(pass_: Pass, index: int, strays: Strays) -> torch.Tensor:
+def _own_columns(pass_: Pass, index: int, foreign: Foreign) -> torch.Tensor:
     feed = pass_.feeds[index]
     own = torch.ones(feed.end + len(feed.pads), dtype=torch.bool)
     own[feed.pads.start : feed.pads.stop] = False
-    for stray in strays.get(feed.row, {}):
-        if stray < min(feed.end, feed.known):  # while it is being checked, a draft is no stray
+    for stray in foreign.get(feed.row, {}):
+        if stray < min(feed.end, feed.known):  # while it is being checked, a draft is not foreign
             own[stray + len(feed.pads) * (stray >= feed.pads.start)] = False
     return own

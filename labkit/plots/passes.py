@@ -7,7 +7,7 @@ import torch
 from labkit.errors import LabkitError
 from labkit.foundation.image_tokens import image_of
 from labkit.foundation.results.run import Run
-from labkit.plots.audit import Strays, audit, wrong_cells
+from labkit.plots.audit import Foreign, audit, wrong_cells
 from labkit.plots.sheet import Cell, Fed, Pen, Sheet
 from labkit.plots.style import Picture
 from labkit.textbook.caches.store import SHARED_ROW
@@ -20,11 +20,11 @@ KEY_TITLE = KEYS + "and the attention_mask: 1 to use, 0 to hide"
 
 
 def draw_pass(
-    run: Run, number: int = 0, row: int | None = None, strays: Strays | None = None, mark: bool = True
+    run: Run, number: int = 0, row: int | None = None, foreign: Foreign | None = None, mark: bool = True
 ) -> Picture:
     """Pass `number` of the run. The full mask is that of prompt `row`, by default the one with most pads.
 
-    `strays` comes from a deliberate mistake. With it, wrong cells are outlined, unless `mark` is off.
+    `foreign` comes from a deliberate mistake. With it, wrong cells are outlined, unless `mark` is off.
     """
     if not -len(run.trace) <= number < len(run.trace):
         raise LabkitError(f"The run has {len(run.trace)} passes, counted from 0, so there is no pass {number}.")
@@ -34,30 +34,30 @@ def draw_pass(
         picture = Picture(0.6)
         picture.text(0.01, 0.4, f"{title}, {pass_.seconds * 1e3:.0f} ms. An encoder has no causal mask: all see all.")
         return picture
-    in_rows = [(feed, (strays or {}).get(feed.row, {})) for feed in pass_.feeds]
+    in_rows = [(feed, (foreign or {}).get(feed.row, {})) for feed in pass_.feeds]
     pads = pass_.pad_tokens + sum(own.get(i) == "pad" for feed, own in in_rows for i in range(feed.start, feed.end))
     title += f", {pass_.layout} layout. Tokens fed: {pass_.tokens_computed}, pads: {pads}; {pass_.seconds * 1e3:.0f} ms"
     title += ", estimated" if run.estimated else ""
     if len(pass_.feeds) > MAX_ROWS:
         title += f" ({MAX_ROWS} of {len(pass_.feeds)} rows)"
-    sheet = sheet_of(pass_, row, strays or {}, strays if mark and pass_.model == "target" else None)
+    sheet = sheet_of(pass_, row, foreign or {}, foreign if mark and pass_.model == "target" else None)
     sheet.title, sheet.labels = title, run.labels
     if pass_.model == "target" and run.environment.get("takes_positions") is False:
         sheet.position_title += ": this model is given none, and works them out itself"
     return Pen(sheet).draw()
 
 
-def sheet_of(pass_: Pass, row: int | None, strays: Strays, marks: Strays | None) -> Sheet:
+def sheet_of(pass_: Pass, row: int | None, foreign: Foreign, marks: Foreign | None) -> Sheet:
     """Rows are shown in the order of their prompts, wherever they stood in the pass."""
     places = sorted(range(len(pass_.feeds)), key=lambda i: pass_.feeds[i].row)
 
     def oddness(index: int) -> tuple[int, int]:
         feed = pass_.feeds[index]
-        return len(feed.pads) + len(strays.get(feed.row, ())), len(feed.draft)
+        return len(feed.pads) + len(foreign.get(feed.row, ())), len(feed.draft)
 
     focus = pass_.rows.index(row) if row in pass_.rows else max(places, key=oddness)
     chosen = list(dict.fromkeys([focus, places[0], places[-1], places[len(places) // 2], *places]))[:MAX_ROWS]
-    lines = {i: _cells(pass_, i, strays, marks) for i in places if i in chosen}
+    lines = {i: _cells(pass_, i, foreign, marks) for i in places if i in chosen}
     sheet = _packed(pass_, lines) if pass_.packed else _rectangle(pass_, lines, focus, marks)
     if pass_.window:
         sheet.mask_title += f" Window: {pass_.window}."
@@ -70,15 +70,15 @@ def line_name(pass_: Pass, index: int) -> str:
     return name if pass_.rows.count(feed.row) == 1 else f"{name} ({pass_.rows[:index].count(feed.row) + 1})"
 
 
-def _cells(pass_: Pass, index: int, strays: Strays, marks: Strays | None) -> list[Cell]:
+def _cells(pass_: Pass, index: int, foreign: Foreign, marks: Foreign | None) -> list[Cell]:
     feed = pass_.feeds[index]
-    foreign = {
+    strange = {
         i: role
-        for i, role in strays.get(feed.row, {}).items()
+        for i, role in foreign.get(feed.row, {}).items()
         if i < feed.known and (role == "pad" or marks is not None)
     }
     cells = [
-        Cell(token, foreign.get(i) or ("image" if image_of(token) else feed.role(i)), cached=i < feed.start)
+        Cell(token, strange.get(i) or ("image" if image_of(token) else feed.role(i)), cached=i < feed.start)
         for i, token in enumerate(feed.tokens())
     ]
     if pass_.packed:
@@ -100,7 +100,7 @@ def _cells(pass_: Pass, index: int, strays: Strays, marks: Strays | None) -> lis
     return cells
 
 
-def _rectangle(pass_: Pass, lines: dict[int, list[Cell]], focus: int, marks: Strays | None) -> Sheet:
+def _rectangle(pass_: Pass, lines: dict[int, list[Cell]], focus: int, marks: Foreign | None) -> Sheet:
     def mask(query: int) -> tuple[Sequence[bool], Sequence[bool]]:
         visible = pass_.visible(focus, torch.tensor([query]), torch.arange(pass_.columns))
         wrong = visible & False if marks is None else wrong_cells(pass_, focus, marks, torch.tensor([query]))

@@ -39,7 +39,7 @@ class Faulty(Engine, Listener):
         self.listeners = [*self.listeners, self]
         self.job, self.pad_id = job, job.model.pad_id
         # By row, then index: tokens that got into the row and are not its own. The pictures mark them.
-        self.strays: dict[int, dict[int, str]] = defaultdict(dict)
+        self.foreign: dict[int, dict[int, str]] = defaultdict(dict)
         job.lossy.append(f"a deliberate mistake ({self.title.lower()})")
 
     def tamper(self, pass_: Pass) -> Pass:
@@ -48,7 +48,7 @@ class Faulty(Engine, Listener):
 
     def insert(self, row: Row, at: int, tokens: list[int], role: str) -> None:
         row.tokens = row.tokens[:at] + tokens + row.tokens[at:]
-        self.strays[row.index] |= dict.fromkeys(range(at, at + len(tokens)), role)
+        self.foreign[row.index] |= dict.fromkeys(range(at, at + len(tokens)), role)
         if not row.decoding:
             row.prompt_length += len(tokens)
 
@@ -68,7 +68,7 @@ class NoMask(Faulty):
 
     def tamper(self, pass_: Pass) -> Pass:
         for feed in pass_.feeds:  # the positions stay right: they skip the pads
-            pads = self.strays[feed.row]
+            pads = self.foreign[feed.row]
             feed.positions = [0 if i in pads else i - sum(pad < i for pad in pads) for i in feed.positions]
         return pass_
 
@@ -82,7 +82,7 @@ class RightPadding(NoMask):
 
     def tamper(self, pass_: Pass) -> Pass:
         for feed in pass_.feeds:
-            if (pads := self.strays[feed.row]) and not feed.wasted:  # the mask is right too
+            if (pads := self.foreign[feed.row]) and not feed.wasted:  # the mask is right too
                 feed.hidden = range(min(pads), max(pads) + 1)
         return super().tamper(pass_)
 

@@ -12,7 +12,7 @@ from labkit.foundation.options import parse
 from labkit.foundation.request.generate import generate, run_job
 from labkit.foundation.request.job import Job
 from labkit.foundation.results.run import Run
-from labkit.plots.audit import Strays, audit
+from labkit.plots.audit import Foreign, audit
 from labkit.teaching import faults
 
 MISTAKES = MappingProxyType(
@@ -38,12 +38,12 @@ class Outcome:
     task: Task
     run: Run
     reference: Run
-    strays: Strays
+    foreign: Foreign
 
     @property
     def first_wrong_pass(self) -> int | None:
         passes = ((number, pass_) for number, pass_ in enumerate(self.run.trace) if pass_.model == "target")
-        wrong = (n for n, pass_ in passes if any(audit(pass_, i, self.strays) for i in range(len(pass_.feeds))))
+        wrong = (n for n, pass_ in passes if any(audit(pass_, i, self.foreign) for i in range(len(pass_.feeds))))
         return next(wrong, None)
 
     def __repr__(self) -> str:
@@ -81,4 +81,4 @@ def make_mistake(name: str, model: Model, task: Task, **options: Any) -> Outcome
 
     run = run_job(model, task.prompts, parse(settings), make_engine)
     run.settings["layout"] = engines[0].job.plan.backend.layout
-    return Outcome(mistake, task, run, reference, dict(engines[0].strays))
+    return Outcome(mistake, task, run, reference, dict(engines[0].foreign))

@@ -27,7 +27,7 @@ class MistakePanel(PassExplorer):
         self.slider.value = subject.first_wrong_pass or 0
 
     def picture(self, subject: Outcome, number: int, row: int | None) -> tuple[Picture, str]:
-        return draw_pass(subject.run, number, row, subject.strays), f"{subject.mistake.explanation}\n\n{subject}"
+        return draw_pass(subject.run, number, row, subject.foreign), f"{subject.mistake.explanation}\n\n{subject}"
 
 
 class FindTheBug(MistakePanel):
@@ -82,7 +82,7 @@ class FindTheBug(MistakePanel):
             picture, caption = super().picture(subject, number, row)
             return picture, f"{verdict}\n{caption}"
         clues = f"Got:      {subject.run.texts}\nExpected: {subject.reference.texts}"
-        return draw_pass(subject.run, number, row, subject.strays, mark=False), f"{verdict}\n{clues}"
+        return draw_pass(subject.run, number, row, subject.foreign, mark=False), f"{verdict}\n{clues}"
 
     def _hide(self) -> Outcome:
         model = self.windowed() if self.secret == "gap_under_window" else self.model

@@ -10,12 +10,9 @@ import torch
 
 from labkit.errors import LabkitError
 from labkit.exercises import CATALOGUE, check
-from labkit.exercises.lessons.decoding import add_up, causal_mask, count_up
-from labkit.exercises.lessons.padding import left_pad
-from labkit.exercises.lessons.speculation import acceptance_rule
-from labkit.exercises.values import plain, same, size
-
-BANNED = float("-inf")
+from labkit.exercises.attempt import plain, same, size
+from labkit.exercises.decoding import acceptance_rule, add_up, count_up
+from labkit.exercises.masks import causal_mask, left_pad
 
 # Written out from each task's statement, not computed by the solutions.
 LITERALS = {
@@ -28,35 +25,17 @@ LITERALS = {
     "causal_mask": [((2, 2), [[1, 1, 1, 0], [1, 1, 1, 1]]), ((0, 2), [[1, 0], [1, 1]])],
     "left_pad": [(([[5], [8, 0, 9]], 0), [[[0, 0, 5], [8, 0, 9]], [[0, 0, 1], [1, 1, 1]]])],
     "position_ids": [(([[0, 0, 1, 1], [1, 1, 0, 1]],), [[0, 0, 0, 1], [0, 1, 0, 2]])],
-    "make_batches": [(([2, 5, 3, 4, 2], 10), [[1, 3], [2, 0, 4]]), (([1, 4], 6), [[1], [0]])],
-    "shared_length": [(([[1, 2, 3], [1, 2, 4]],), 2), (([[1, 2], [1, 2, 3]],), 1), (([[1, 2, 3], [7, 2, 3]],), 0)],
     "gap_layout": [((2, [1, 2]), [[[1, 1, 0, 1], [1, 1, 1, 1]], [[0, 1, 0, 2], [0, 1, 2, 3]]])],
-    "plan_chunks": [((11, 4, False), [4, 4, 3]), ((11, 4, True), [4, 4, 1, 1, 1]), ((8, 4, False), [4, 4])],
     "chunk_mask": [(([0, 0, 1, 1, 1], 1, 3), [[0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]])],
     "cache_bytes": [((32, 32, 128, 4096, 16), 2**31), ((1, 1, 4, 1, 4), 4)],
     "slot_of": [((5, [7, 2, 4], 4), 9), ((3, [7, 2, 4], 4), 31)],
     "window_mask": [((4, 2, 1), [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 0, 1, 1]])],
     "pass_seconds": [((8, 100, 4, 1000, 200), 2.0), ((20, 100, 4, 1000, 200), 4.0)],
     "knee": [((4, 1000, 200), 10.0)],
-    "find_stop": [
-        ((["xE", "N", "Dy"], ["ND", "END"]), [3, "x"]),
-        ((["xE", "N", "Dy"], ["ENDy", "N"]), [2, "xE"]),
-        ((["a", "EN"], ["END"]), None),
-    ],
-    "count_passes": [(([5, 1, 2, 2], 2), 5), (([1, 1, 5], 2), 6), (([2, 3], 4), 3)],
-    "accept_greedy": [(([4, 5, 6], [4, 9, 6, 7]), [4, 9]), (([4], [4, 5]), [4, 5]), (([], [3]), [3])],
-    "roll_back": [((10, 4, 2), 13), ((10, 4, 0), 11), ((10, 4, 4), 15)],
     "acceptance_rule": [
         (([0.6, 0.3, 0.1], [0.1, 0.2, 0.7], 2), [1 / 7, [5 / 6, 1 / 6, 0.0]]),
         (([0.5, 0.5], [0.5, 0.5], 0), [1.0, [0.5, 0.5]]),
     ],
-    "next_draft_length": [((5, 5), 7), ((5, 3), 4), ((1, 0), 1)],
-    "suppress": [
-        (([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], 0, [0], [2]), [[BANNED, 2.0, BANNED], [BANNED, 5.0, 6.0]]),
-        (([[1.0, 2.0, 3.0]], 3, [0], [2]), [[BANNED, 2.0, 3.0]]),
-    ],
-    "queue_waits": [(([0, 1, 2, 9], [3, 3, 1, 2]), [0, 2, 4, 0])],
-    "count_hits": [((list("abacab"), 2), 2), ((list("abcabc"), 2), 0), ((list("abcabc"), 3), 3)],
     "attend": [  # scores of 0 and log 3, so weights of 1/4 and 3/4
         ((torch.ones(4), torch.tensor([[0.0] * 4, [np.log(3) / 2] * 4]).float(), torch.tensor([[4.0], [8.0]])), [7.0])
     ],
@@ -81,11 +60,8 @@ def run_cell(source, name):
     return namespace[name]
 
 
-def test_the_catalogue_is_read_only_and_in_lesson_order():
-    lessons = [exercise.lesson for exercise in CATALOGUE.values()]
-    assert list(CATALOGUE) == list(LITERALS)
-    assert lessons == sorted(lessons)
-    assert all(lessons.count(lesson) >= 2 for lesson in range(1, 10))
+def test_the_catalogue_is_read_only_and_has_every_exercise():
+    assert CATALOGUE.keys() == LITERALS.keys()
     assert all(len(exercise.mistakes) >= 2 and exercise.hints for exercise in CATALOGUE.values())
     with pytest.raises(TypeError):
         CATALOGUE["mine"] = CATALOGUE["knee"]
@@ -159,7 +135,7 @@ def test_the_acceptance_rule_keeps_the_target_distribution():
 
 
 @pytest.mark.parametrize("blank", [None, ...])
-@pytest.mark.parametrize("name", ["left_pad", "find_stop"])  # None is sometimes find_stop's right answer
+@pytest.mark.parametrize("name", ["left_pad", "knee"])
 def test_an_empty_body_is_not_solved(name, blank):
     assert check(lambda *case: blank, name).status == "unsolved"
 
@@ -179,14 +155,14 @@ def test_an_exception_is_shown_with_its_case(function, message):
 
 
 def test_an_endless_loop_is_reported():
-    def plan_chunks(length, chunk_size, fixed_shapes):
+    def causal_mask(cached, length):
         sizes = []
         while length:
-            sizes.append(chunk_size)
+            sizes.append(cached)
         return sizes
 
     tracer = sys.gettrace()
-    assert "EndlessLoop" in repr(check(plan_chunks))
+    assert "EndlessLoop" in repr(check(causal_mask))
     assert sys.gettrace() is tracer
 
 

@@ -18,11 +18,11 @@ import labkit
 from labkit import LabkitError
 from labkit.exercises import NotSolved
 from labkit.exercises.exercise import without_bodies
-from labkit.own_engine import Workshop, engine, racing
-from labkit.own_engine.assembly import SOURCE
+from labkit.own_engine import Workshop, engine, races
+from labkit.own_engine.copies import SOURCE
+from labkit.own_engine.races import COUNTING, DRILL, Workload
+from labkit.own_engine.scoreboard import Scoreboard, Standing
 from labkit.own_engine.stages import STAGES
-from labkit.own_engine.workloads import COUNTING, DRILL, Workload
-from labkit.plots.scoreboard import Entry, Scoreboard
 from tests.conftest import ROOT
 from tests.support.tiny import alone, build, byte_tokenizer, talking, tiny
 
@@ -34,8 +34,8 @@ IMPORTS = CELLS[1].partition("\nmodel =")[0]
 
 every_stage = pytest.mark.parametrize("stage", STAGES, ids=repr)
 every_mistake = pytest.mark.parametrize(
-    ("stage", "slip"),
-    [pytest.param(s, slip, id=f"{s.number}-{n}") for s in STAGES for n, slip in enumerate(s.mistakes)],
+    ("stage", "mistake"),
+    [pytest.param(s, mistake, id=f"{s.number}-{n}") for s in STAGES for n, mistake in enumerate(s.mistakes)],
 )
 
 
@@ -117,33 +117,33 @@ def test_the_engine_is_short_and_needs_only_torch_and_transformers():
 def test_the_notebooks_stub_is_ours_and_falls_back_and_says_so(stage, workshop, notebook):
     (cell,) = [cell for cell in CELLS if cell.endswith(f"workshop.check({', '.join(stage.names)})")]
     stub, _, call = cell.rpartition("\n")
-    assert stub.strip() == without_bodies(stage.solution).strip()
+    assert stub.strip() == without_bodies(stage.source).strip()
     verdict = eval(call, notebook(stub))
     assert verdict.status == "unsolved" and "ours stands in" in repr(verdict) and not workshop.solved
-    assert verdict.inspection.seen.ok and not verdict.inspection.seen.unchecked and not verdict.inspection.faults
+    assert verdict.inspection.seen.ok and not verdict.inspection.seen.unchecked and not verdict.inspection.wrong
     with pytest.raises(NotSolved):
         workshop.check(*(notebook("")[name] for name in stage.names), raises=True)
 
 
 @every_stage
 def test_our_solution_passes_alone_when_pasted_into_a_cell(stage, workshop, notebook):
-    variables = notebook(stage.solution)
+    variables = notebook(stage.source)
     verdict = workshop.check(*(variables[name] for name in stage.names), raises=True)
-    assert verdict.passed and list(workshop.solved) == [stage] and "Hint" not in verdict.html()
+    assert verdict.passed and list(workshop.solved) == [stage] and "Hint" not in verdict._repr_html_()
     assert all(getattr(workshop.engine, name) is variables[name] for name in stage.names)
 
 
 @every_mistake
-def test_a_known_wrong_answer_is_named(stage, slip, workshop):
-    assert slip.right in SOURCE
-    verdict = workshop.check(*pieces(stage, slip.engine()))
+def test_a_known_wrong_answer_is_named(stage, mistake, workshop):
+    assert mistake.function.right in SOURCE
+    verdict = workshop.check(*pieces(stage, mistake.function.engine()))
     assert verdict.status == "failed" and not workshop.solved
-    assert verdict.mistake == slip.explanation and slip.explanation in repr(verdict)
+    assert verdict.mistake == mistake.explanation and mistake.explanation in repr(verdict)
     assert workshop.model.attention == "sdpa"
 
 
 @pytest.mark.parametrize(
-    ("number", "slip", "wrong_pass", "words"),
+    ("number", "mistake", "wrong_pass", "words"),
     [
         (1, 0, 0, "logits differ"),  # the wrong group
         (2, 0, 1, "logits differ"),  # one layer's slots for all
@@ -153,10 +153,10 @@ def test_a_known_wrong_answer_is_named(stage, slip, workshop):
         (4, 1, 1, "nothing to feed"),
     ],
 )
-def test_a_failure_is_drawn_at_its_first_wrong_pass(number, slip, wrong_pass, words, workshop):
+def test_a_failure_is_drawn_at_its_first_wrong_pass(number, mistake, wrong_pass, words, workshop):
     stage = STAGES[number - 1]
-    verdict = workshop.check(*pieces(stage, stage.mistakes[slip].engine()))
-    assert verdict.first_wrong_pass == wrong_pass and words in verdict.inspection.faults[0].text
+    verdict = workshop.check(*pieces(stage, stage.mistakes[mistake].function.engine()))
+    assert verdict.first_wrong_pass == wrong_pass and words in verdict.inspection.wrong[0][1]
     assert verdict.explorer().slider.value == min(wrong_pass, len(verdict.inspection.seen.trace) - 1)
 
 
@@ -173,7 +173,7 @@ def test_a_wrong_token_is_placed_although_every_pass_computes_rightly(workshop):
 def test_the_pictures_tell_prompt_from_reply_and_draft(workshop):
     trace = workshop.check(engine.check_draft).inspection.seen.trace
     assert [step.kind for step in trace[:3]] == ["prefill", "prefill", "check"]
-    line = trace[2].lines[0]
+    line = trace[2].records[0]
     roles = [line.role(index) for index in range(line.end)]
     assert roles == ["prompt"] * len(SMALL.prompts[0]) + ["generated"] + ["draft"] * (line.count - 1)
     assert line.count > 1
@@ -184,7 +184,7 @@ def test_a_fault_that_only_a_later_stage_shows_is_found_now(workshop):
         return engine.attention(queries, keys, values, mask if len(queries) < 3 else mask[:1])
 
     verdict = workshop.check(attention)
-    assert verdict.status == "failed" and "finished engine" in repr(verdict) and not verdict.small.difference
+    assert verdict.status == "failed" and "finished engine" in repr(verdict) and verdict.case is None
 
 
 def test_a_fault_that_only_the_scoreboard_shows_is_found_too(model):
@@ -200,7 +200,7 @@ def test_a_fault_that_only_the_scoreboard_shows_is_found_too(model):
     ("body", "words"),
     [
         ("print('<b>', len(rows))", "Is a `return` missing?"),
-        ("return rows[9]", "IndexError: list index out of range\n  in pad_batch, line 2: return rows[9]"),
+        ("return rows[9]", "IndexError: list index out of range\n  in pad_batch, at line 2: return rows[9]"),
         ("raise SystemExit", "SystemExit"),
         ("while rows:\n        width = 0", "EndlessLoop"),
         ("return '<b>', 1, 2", "not right yet"),
@@ -209,8 +209,8 @@ def test_a_fault_that_only_the_scoreboard_shows_is_found_too(model):
 def test_whatever_the_learner_writes_gets_a_verdict(body, words, workshop, notebook, capsys):
     verdict = workshop.check(notebook(f"def pad_batch(rows):\n    {body}\n")["pad_batch"], show_solution=False)
     assert verdict.status == "failed" and words in repr(verdict)
-    assert ("&lt;b&gt; 2" in verdict.html()) == body.startswith("print") and capsys.readouterr().out == ""
-    assert "position_ids = left_pad" not in verdict.html() and verdict.explorer() is None
+    assert ("&lt;b&gt; 2" in verdict._repr_html_()) == body.startswith("print") and capsys.readouterr().out == ""
+    assert "position_ids = left_pad" not in verdict._repr_html_() and verdict.explorer() is None
 
 
 def test_the_scoreboard_follows_the_learners_code(workshop):
@@ -227,12 +227,12 @@ def test_the_scoreboard_follows_the_learners_code(workshop):
     assert len(calls) == 2 * sum(entry.passes for entry in entries[1:6])  # two layers, in each later stage
     assert [entry.owner for entry in entries] == ["yours", *["ours"] * 5, *["rival"] * 3]
     assert all(entry.is_exact for entry in entries)
-    workshop.check(STAGES[0].mistakes[0].engine().attention)
+    workshop.check(STAGES[0].mistakes[0].function.engine().attention)
     assert workshop.scoreboard().entries[0].owner == "ours"
 
 
 def test_a_slowdown_is_shown_as_one():
-    board = Scoreboard([Entry(str(s), "yours", s, 5, 5, s != 3) for s in (4, 2, 3)])
+    board = Scoreboard([Standing(str(s), "yours", s, 5, 5, s != 3) for s in (4, 2, 3)])
     assert [text.get_text() for text in board.axes[0].texts] == ["4.00", "2.00 (2.00× faster)", "3.00 (1.50× slower)"]
     assert "other tokens" in board.axes[0].get_yticklabels()[2].get_text()
 
@@ -246,7 +246,7 @@ def test_the_file_holds_the_learners_code_and_its_helpers(workshop, notebook, tm
         "    return F.softmax(scores + mask, -1) @ widen(v, q.shape[1])"
     )
     for stage in STAGES:
-        variables = notebook("" if stage.number == 1 else stage.solution.replace('"""\n', '"""  # mine\n', 1))
+        variables = notebook("" if stage.number == 1 else stage.source.replace('"""\n', '"""  # mine\n', 1))
         workshop.check(*(variables[name] for name in stage.names), raises=True)
     file, path = workshop.file(), tmp_path / "mine.py"
     assert file.text.count("# mine") == 5 and "All six" in repr(file) and "labkit" not in file.text
@@ -263,7 +263,7 @@ def test_the_file_holds_the_learners_code_and_its_helpers(workshop, notebook, tm
     ("above", "name"), [("zero = torch.tensor(0)", "zero"), ("import numpy", "numpy"), ("forward = 3", "forward")]
 )
 def test_a_file_that_would_not_stand_alone_is_refused(above, name, workshop, notebook):
-    solution = STAGES[0].solution.replace("    group =", f"    {name}\n    group =")
+    solution = STAGES[0].source.replace("    group =", f"    {name}\n    group =")
     assert workshop.check(notebook(f"{above}\n{solution}")["attention"]).passed
     with pytest.raises(LabkitError, match=f"`{name}`"):
         workshop.file()
@@ -306,7 +306,7 @@ def test_the_lessons_scoreboard_rises_at_every_stage():
 
 @pytest.mark.checkpoint
 def test_on_the_real_model_drafts_lose_at_counting_and_change_no_token(smol):
-    without, drafting = (racing.race_engine(engine, smol, COUNTING, stage.switches(3)) for stage in STAGES[4:])
+    without, drafting = (races.race_engine(engine, smol, COUNTING, stage.switches(3)) for stage in STAGES[4:])
     assert drafting.outputs == without.outputs and drafting.passes < without.passes
     assert cost(drafting.passes, drafting.tokens) > cost(without.passes, without.tokens)
     for prompt, reply in zip(COUNTING.ids(smol), drafting.outputs, strict=True):
@@ -326,7 +326,7 @@ def test_the_real_drill_has_right_and_wrong_drafts_and_uses_blocks_again(smol, m
 
     monkeypatch.setattr(engine, "check_draft", checking)
     monkeypatch.setattr(engine, "take_blocks", lambda row, free: (take_blocks(row, free), blocks.extend(row.blocks)))
-    racing.run_engine(engine, smol, DRILL, STAGES[-1].switches(3))
+    races.run_engine(engine, smol, DRILL, STAGES[-1].switches(3))
     assert any(accepted for _, accepted in rounds) and any(accepted < drafted for drafted, accepted in rounds)
     assert len(set(blocks)) < len(blocks)
 

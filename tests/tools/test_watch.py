@@ -6,10 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-import labkit
-from labkit.data.task import Task
 from labkit.debugging.picture import sheet_of
-from labkit.teaching.mistakes import make_mistake
 from tests.support import loops
 from tests.support.loops import (
     EVEN,
@@ -25,7 +22,7 @@ from tests.support.loops import (
     speculative_loop,
     watched,
 )
-from tests.support.tiny import FAMILIES, alone, build, ids, tiny, with_prefix
+from tests.support.tiny import FAMILIES, alone, build, ids, tiny
 
 
 def chat(hf):
@@ -192,51 +189,5 @@ def test_a_mistake_is_named_with_its_pass_and_rows(name, family):
     assert [(each.name, each.pass_number, each.rows) for each in seen.problems] == [(problem, number, rows)]
     assert not seen.ok and seen.first_wrong_pass == number and "Fix: " in repr(seen)
     for shown in {0, number}:  # the picture marks a cell in the first wrong pass, and none before it
-        lines = sheet_of(seen._follower.subject, seen.trace[shown], shown).lines
+        lines = sheet_of(seen._tracker.facts, seen.trace[shown], shown).lines
         assert any(cell.wrong for cells in lines.values() for cell in cells) == (shown == number)
-
-
-TASK = Task("ids", with_prefix(6, 9, 2, 4), max_new_tokens=5)
-
-
-@pytest.mark.parametrize(
-    ("name", "family", "problem"),
-    [
-        ("no_mask", "llama", "pads_attended"),
-        ("right_padding", "llama", "right_padding"),
-        ("positions_count_pads", "gpt2", "positions_count_pads"),
-        ("positions_restart", "llama", "positions_restart"),
-        ("mutated_prefix", "llama", "mutated_prefix"),
-        ("gap_under_window", "mistral", "gap_under_window"),
-        ("stale_drafts", "llama", "stale_drafts"),
-    ],
-)
-def test_the_mistakes_of_the_course_are_found_where_the_course_finds_them(name, family, problem):
-    options = {"draft": tiny("llama", 1), "draft_tokens": 3} if name == "stale_drafts" else {}
-    with labkit.watch(tiny(family)) as seen:
-        outcome = make_mistake(name, tiny(family), TASK, **options)
-    wrong = len(outcome.reference.trace.of("target")) + outcome.run.trace.of("target").index(
-        outcome.run.trace[outcome.first_wrong_pass]
-    )
-    assert [(each.name, each.pass_number) for each in seen.problems] == [(problem, wrong)]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"layout": "padded", "chunk_size": 4},
-        {"layout": "padded", "drop_finished": False, "max_new_tokens": [2, 6, 4], "share_prefix": False},
-        {"layout": "padded", "max_rows": 2, "cache": "paged", "temperature": 1.0},
-        {"layout": "padded", "draft": "lookup"},
-        {"layout": "equal_length", "cache": "none"},
-        {"num_beams": 2},
-        {"max_rows": 2, "draft": tiny("llama", 1)},
-    ],
-    ids=str,
-)
-def test_labkit_s_own_engine_is_checked_too(options, family="mistral"):
-    with labkit.watch(tiny(family)) as seen:
-        run = labkit.generate(tiny(family), TASK.prompts, **{"max_new_tokens": 6} | options)
-    seen.check()
-    assert [step.input_ids for step in seen.trace] == [step.input_ids for step in run.trace.of("target")]

@@ -96,7 +96,7 @@ def test_in_16_bits_a_difference_must_last(passes, first_wrong):
     hf, calls = build("llama").bfloat16(), iter(range(99))
     hf.lm_head.register_forward_hook(lambda _, __, logits: logits * (1.5 if next(calls) in passes else 1))
     seen = watched(hf, lambda hf: bare_loop(hf, ids(5), 9))
-    assert seen.first_wrong_pass == first_wrong and seen.trace[3].lines[0].drift > 0.5
+    assert seen.first_wrong_pass == first_wrong and seen.trace[3].records[0].drift > 0.5
 
 
 def test_counting_pads_is_harmless_only_under_rotary_positions_and_hides_nothing():
@@ -267,8 +267,10 @@ def forced(hf):
         (lambda hf: hf.generate(inputs_embeds=torch.randn(2, 3, 32), max_new_tokens=3), "inputs_embeds"),
         (lambda hf: hf(*padded(PROMPTS, "right")), "ends on a pad"),
         (forced, "next turn of a chat"),
-        (lambda hf: labkit.generate(tiny(), PROMPTS, max_new_tokens=3, cache="quantized"), "lossy on purpose"),
-        (lambda hf: labkit.generate(tiny(), PROMPTS, max_new_tokens=3, cache="sliding", window=4), "lossy on purpose"),
+        (
+            lambda hf: labkit.generate(tiny(), PROMPTS, max_new_tokens=3, cache="quantized"),
+            "labkit.generate called the model",
+        ),
     ],
 )
 def test_what_cannot_be_followed_is_said(loop, words):
@@ -392,7 +394,7 @@ def test_the_explorer_offers_each_text_of_a_packed_pass(monkeypatch):
 
 
 def test_a_plain_script_needs_no_widgets():
-    needed, waiting = set(), ["labkit.debugging.watcher"]
+    needed, waiting = set(), ["labkit.debugging.hooks"]
     while waiting:
         for node in ast.parse(MODULES[waiting.pop()].read_text(encoding="utf-8")).body:
             found = [node.module] if isinstance(node, ast.ImportFrom) else []
@@ -401,30 +403,3 @@ def test_a_plain_script_needs_no_widgets():
             waiting += set(found) & MODULES.keys() - needed
             needed.update(found)
     assert "torch" in needed and not {"ipywidgets", "matplotlib", "IPython"} & needed
-
-
-def test_check_batch_takes_what_the_model_takes():
-    model = talking()
-    model.tokenizer.pad_token, model.tokenizer.padding_side = "<|end|>", "left"
-    batch = model.tokenizer(["a", "bcd"], padding=True, return_tensors="pt", return_token_type_ids=True)
-    for report in (labkit.check_batch(**batch, model=model), labkit.check_batch(batch, model=model, use_cache=True)):
-        assert (list(report.problems), report.agrees) == (["positions_count_pads"], [True, True])
-
-    hf, (tokens, mask) = tiny().hf, padded(PROMPTS)
-    _, cache = call(hf, tokens, attention_mask=mask, position_ids=counted(mask, 9))
-    longer = torch.nn.functional.pad(mask, (0, 1), value=1)
-    inputs = {"input_ids": tokens[:, -1:], "attention_mask": longer, "position_ids": counted(longer, 1)}
-    for name in ("cache", "past_key_values"):
-        report = labkit.check_batch(**inputs, **{name: cache}, model=hf, cached_ids=tokens, logits_to_keep=1)
-        assert report.ok and report.agrees == [True] * 3 and cache.get_seq_length() == 9
-    assert labkit.check_batch(**inputs, cache=cache, model=hf, cached_ids=tokens.flip(0)).agrees == [False, True, False]
-    assert "cache dropped" in labkit.check_batch(**inputs, past_key_values=None).problems["mask_shape"]
-
-    causal = torch.ones(9, 9).tril().bool()
-    full = (causal & mask.bool()[:, None])[:, None]
-    assert labkit.check_batch(tokens, full, counted(mask, 9), model=hf).agrees == [True] * 3
-    assert "mask_not_causal" in labkit.check_batch(tokens, full.float(), counted(mask, 9)).problems
-    embedded = labkit.check_batch(inputs_embeds=torch.zeros(3, 9, 32), attention_mask=mask, model=hf)
-    assert list(embedded.problems) == ["positions_count_pads"] and "nothing was compared" in repr(embedded)
-    with pytest.raises(LabkitError, match="Did you mean 'attention_mask'"):
-        labkit.check_batch(tokens, atention_mask=mask)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
@@ -15,6 +16,7 @@ from labkit.foundation.models.model import Model
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 PACKED = "labkit_packed"
+IS_PATCHED = ContextVar("is_patched", default=False)  # so labkit.watch can tell our calls from those of a user's loop
 
 
 class Patch:
@@ -32,12 +34,16 @@ class Patch:
             own_attention = self.config._attn_implementation_internal
             training = [module for module in self.modules if module.training]
 
+            was_patched = IS_PATCHED.get()
+
             def restore() -> None:
+                IS_PATCHED.set(was_patched)
                 self.config._attn_implementation_internal = own_attention
                 for module in training:
                     module.training = True
 
             try:
+                IS_PATCHED.set(True)
                 self.config._attn_implementation_internal = attention or own_attention
                 for module in training:
                     module.training = False

@@ -16,7 +16,7 @@ MEANINGS = {
 }
 
 
-class Entry(NamedTuple):
+class Standing(NamedTuple):
     name: str
     owner: str  # "yours", "ours" or "rival"; the first two are each compared with the entry before
     seconds: float
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 class Scoreboard(Picture):
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Standing]) -> None:
         super().__init__(1.25 + 0.3 * len(entries))
         self.entries = list(entries)
         time, passes, tokens = self.subplots(1, 3, sharey=True, width_ratios=(2, 1, 1))
@@ -63,7 +63,7 @@ class Scoreboard(Picture):
         return "\n".join(lines)
 
 
-def _change(before: Entry, entry: Entry) -> str:
+def _change(before: Standing, entry: Standing) -> str:
     if before is entry:
         return ""
     if entry.seconds > before.seconds:

@@ -11,37 +11,36 @@ from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed
 
 
-class Text(Sequence[int]):
+class TextNode(Sequence[int]):
     """A text is its last token, after a shorter text. Equal texts are one object."""
 
-    __slots__ = ("child", "length", "line", "others", "parent", "token")
+    __slots__ = ("child", "length", "others", "parent", "token")
 
-    def __init__(self, parent: "Text | None" = None, token: int = -1) -> None:
-        self.parent: Text = self if parent is None else parent
+    def __init__(self, parent: "TextNode | None" = None, token: int = -1) -> None:
+        self.parent: TextNode = self if parent is None else parent
         self.token = token
         self.length: int = 0 if parent is None else parent.length + 1
-        self.child: Text | None = None  # most texts have one continuation, and a dict is large
-        self.others: dict[int, Text] | None = None
-        self.line: Line | None = None  # the latest that fed its last token
+        self.child: TextNode | None = None  # most texts have one continuation, and a dict is large
+        self.others: dict[int, TextNode] | None = None
 
-    def find(self, token: int) -> "Text | None":
+    def find(self, token: int) -> "TextNode | None":
         if self.child is not None and self.child.token == token:
             return self.child
         return self.others.get(token) if self.others else None
 
-    def lookup(self, tokens: Iterable[int]) -> "Text | None":
-        text: Text | None = self
+    def lookup(self, tokens: Iterable[int]) -> "TextNode | None":
+        text: TextNode | None = self
         for token in tokens:
             if text is None:
                 break
             text = text.find(token)
         return text
 
-    def then(self, tokens: Iterable[int]) -> "Text":
+    def then(self, tokens: Iterable[int]) -> "TextNode":
         text = self
         for token in tokens:
             if (longer := text.find(token)) is None:
-                longer = Text(text, token)
+                longer = TextNode(text, token)
                 if text.child is None:
                     text.child = longer
                 else:
@@ -50,13 +49,13 @@ class Text(Sequence[int]):
             text = longer
         return text
 
-    def first(self, length: int) -> "Text":
+    def first(self, length: int) -> "TextNode":
         text = self
         while text.length > max(length, 0):
             text = text.parent
         return text
 
-    def since(self, start: int) -> "list[Text]":
+    def since(self, start: int) -> "list[TextNode]":
         """The texts that end on each of its tokens from `start` on."""
         texts, text = [], self
         while text.length > max(start, 0):
@@ -78,14 +77,14 @@ class Text(Sequence[int]):
 
 
 class Predictions(NamedTuple):
-    """The likeliest next tokens after some of a line's tokens."""
+    """The likeliest next tokens after some of a record's tokens."""
 
     lengths: Sequence[int]  # of the text at each
     tokens: np.ndarray  # [places, TOP]
     logprobs: np.ndarray
 
 
-class Finding(NamedTuple):
+class Suspicion(NamedTuple):
     name: str
     details: dict[str, Any]
     certain: bool = True  # otherwise it is dropped when the logits are right
@@ -93,14 +92,14 @@ class Finding(NamedTuple):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Line(Feed):
+class Record(Feed):
     """A feed that was overheard. `row` stays with a text; `place` is where it stood in this batch."""
 
-    text: Text = field(default_factory=Text)
+    text: TextNode = field(default_factory=TextNode)
     number: int = 0  # of its pass
     place: int = 0
-    before: "Line | None" = None  # the line that it continues
-    source: "Line | None" = None  # the line whose cache it got: the same, unless that is another batch's
+    before: "Record | None" = None  # the record that it continues
+    source: "Record | None" = None  # the record whose cache it got: the same, unless that is another batch's
     batch: int = 0  # the pass in which its row began
     steps: int = 0  # how often its row has been fed a token that the loop chose
     rank: int | None = None  # of its first new token, among the predictions before it; TOP if it is not among them
@@ -113,12 +112,12 @@ class Line(Feed):
     edition: int = 0  # of the model
     predictions: Predictions | None = None
     at_the_pad: Predictions | None = None  # of the last column, if that is a pad
-    findings: tuple[Finding, ...] = ()
+    suspicions: tuple[Suspicion, ...] = ()
     drift: float | None = None  # from its text alone, if it was compared
     difference: tuple[int, int] | None = None  # if that is more than rounding: its next token, and the one alone
     # For the picture.
-    strays: dict[int, tuple[int, str]] | None = None
-    tables: bytes = b""
+    foreign: dict[int, tuple[int, str]] | None = None
+    inputs: bytes = b""
     cut_out: bool = False
 
     def top(self, length: int) -> list[int]:
@@ -131,16 +130,16 @@ class Line(Feed):
         return next(iter(self.top(length)), None)
 
     def has(self, *names: str) -> bool:
-        return any(finding.name in names for finding in self.findings)
+        return any(suspicion.name in names for suspicion in self.suspicions)
 
-    def prompts(self) -> "list[Line]":
-        """The lines that fed its row's prompt, the last first."""
-        lines: list[Line] = []
-        line: Line | None = self
-        while line is not None:
-            lines += [] if line.steps else [line]
-            line = line.before
-        return lines
+    def prompts(self) -> "list[Record]":
+        """The records that fed its row's prompt, the last first."""
+        records: list[Record] = []
+        record: Record | None = self
+        while record is not None:
+            records += [] if record.steps else [record]
+            record = record.before
+        return records
 
     def role(self, index: int) -> str:
         if self.wasted and index == self.end - 1:
@@ -152,18 +151,18 @@ class Line(Feed):
         return "generated"
 
     def __repr__(self) -> str:
-        return f"Line(row={self.row}, start={self.start}, count={self.count})"
+        return f"Record(row={self.row}, start={self.start}, count={self.count})"
 
 
-class Tables(NamedTuple):
-    """A line's part of the model's inputs."""
+class RecordedInputs(NamedTuple):
+    """A record's part of the model's inputs."""
 
     mask: np.ndarray  # [columns], as it was given
     held: np.ndarray  # [columns]: the same, unless it was given too short
     real: np.ndarray  # [fed]
-    others: np.ndarray  # [fed]: the ids that are not the line's own
+    others: np.ndarray  # [fed]: the ids that are not the record's own
     positions: np.ndarray  # [fed]
-    sight: np.ndarray  # the bits of a full mask [fed, columns]; empty if there was none
+    full_mask: np.ndarray  # the bits of a full mask [fed, columns]; empty if there was none
 
     def packed(self) -> bytes:
         """Differences between neighbours are nearly all the same, so thousands of columns take tens of bytes."""
@@ -171,13 +170,13 @@ class Tables(NamedTuple):
         return zlib.compress(np.diff(numbers, prepend=0).astype(np.int32).tobytes())
 
     @staticmethod
-    def of(line: Line) -> "Tables":
-        numbers = np.frombuffer(zlib.decompress(line.tables), dtype=np.int32).cumsum()
-        return Tables(*np.split(numbers[6:], numbers[:5].cumsum()))
+    def of(record: Record) -> "RecordedInputs":
+        numbers = np.frombuffer(zlib.decompress(record.inputs), dtype=np.int32).cumsum()
+        return RecordedInputs(*np.split(numbers[6:], numbers[:5].cumsum()))
 
-    def ids(self, line: Line) -> list[int]:
+    def ids(self, record: Record) -> list[int]:
         ids = self.others.copy()
-        ids[self.real != 0] = line.text[line.start :]
+        ids[self.real != 0] = record.text[record.start :]
         return ids.tolist()
 
 
@@ -185,15 +184,14 @@ class Tables(NamedTuple):
 class SeenPass(Pass):
     """A pass whose tensors were read off the call, and not planned."""
 
-    lines: list[Line] = field(default_factory=list)  # the same as its feeds
+    records: list[Record] = field(default_factory=list)  # the same as its feeds
     shape: tuple[int, int] = (0, 0)  # of input_ids
     mask_width: int | None = None  # of a 2D mask
     cache_id: int = 0
     rounding: float = 0.0
     scale: float = 0.0  # of its largest logit
     headless: bool = False
-    by_generate: bool = False
-    is_trusted: bool = False  # transformers or labkit chose its tokens, so no guess is made from them
+    by_generate: bool = False  # transformers chose its tokens, so no guess is made from them
     takes_positions: bool = True
 
     @property
@@ -206,25 +204,37 @@ class SeenPass(Pass):
 
     @property
     def pad_tokens(self) -> int:
-        return max(self.tokens_computed - sum(line.count for line in self.lines), 0) if self.lines else 0
+        return max(self.tokens_computed - sum(record.count for record in self.records), 0) if self.records else 0
 
     @property
     def kind(self) -> str:
-        if not self.lines:
+        if not self.records:
             return "not followed"
-        if any(line.drafted for line in self.lines):
+        if any(record.drafted for record in self.records):
             return "check"
-        stepping = [line.steps > 0 for line in self.lines]
+        stepping = [record.steps > 0 for record in self.records]
         return "decode" if all(stepping) else "mixed" if any(stepping) else "prefill"
 
     @property
     def input_ids(self) -> list[list[int]]:
-        return self.lay_out([Tables.of(line).ids(line) for line in self.lines], self.pad_id)
+        return self.lay_out([RecordedInputs.of(record).ids(record) for record in self.records], self.pad_id)
 
     @property
     def position_ids(self) -> list[list[int]]:
-        return self.lay_out([Tables.of(line).positions.tolist() for line in self.lines], 0)
+        return self.lay_out([RecordedInputs.of(record).positions.tolist() for record in self.records], 0)
 
     @property
     def attention_mask(self) -> list[list[int]]:
-        return [Tables.of(line).mask[: self.mask_width].tolist() for line in self.lines]
+        return [RecordedInputs.of(record).mask[: self.mask_width].tolist() for record in self.records]
+
+
+Foreign = dict[int, tuple[int, str]]
+
+
+class Origin(NamedTuple):
+    text: TextNode  # what the fed tokens should continue
+    before: Record | None = None
+    foreign: Foreign | None = None
+    missing: int = 0  # tokens of the text that it should see and does not
+    opaque: str = ""
+    changed: bool = False  # some of its keys are not as they were written

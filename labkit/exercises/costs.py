@@ -1,8 +1,71 @@
-"""Lesson 6: when is a bigger batch free?"""
+"""Exercises on the cache's memory and on the time of a pass."""
 
 from itertools import product
 
 from labkit.exercises.exercise import Exercise, Mistake
+
+
+def cache_bytes(layers: int, kv_heads: int, head_dim: int, tokens: int, bits: int) -> int:
+    """Return the size in bytes of a KV cache that holds `tokens` tokens."""
+    numbers = 2 * layers * kv_heads * head_dim * tokens  # 2: a key and a value
+    return numbers * bits // 8
+
+
+def slot_of(position: int, block_table: list[int], block_size: int) -> int:
+    """Return the slot of the pool that holds this row's token at `position`."""
+    block, offset = divmod(position, block_size)
+    return block_table[block] * block_size + offset
+
+
+CACHE_BYTES = Exercise(
+    lesson=5,
+    solution=cache_bytes,
+    hints=("Count the numbers first, then convert to bytes.", "A byte is 8 bits. Divide last, or 4 bits round to 0."),
+    example=(30, 3, 64, 1000, 32),
+    cases=(*product((1, 2), (1, 3), (4, 64), (1, 10), (4, 8, 32)), (32, 32, 128, 4096, 16)),
+    mistakes=(
+        Mistake("You have half of it. Each token stores a key and a value.", lambda *case: cache_bytes(*case) // 2),
+        Mistake("That is the size in bits. Divide by 8.", lambda *case: cache_bytes(*case) * 8),
+        Mistake("That is one layer. Each layer has its own cache.", lambda layers, *rest: cache_bytes(1, *rest)),
+        Mistake(
+            "`bits // 8` is 0 for a 4-bit cache. Multiply first and divide last.",
+            lambda *case: cache_bytes(*case) if case[-1] >= 8 else 0,
+        ),
+    ),
+)
+
+SLOT_OF = Exercise(
+    lesson=5,
+    solution=slot_of,
+    hints=(
+        "`divmod(position, block_size)` says which of the row's blocks it is, and how far into that block.",
+        "Block `b` of the pool starts at slot `b * block_size`.",
+    ),
+    example=(5, [7, 2, 4], 4),
+    cases=tuple(
+        (position, table, size)
+        for table, size in product(([2], [3, 1], [7, 0, 4]), (2, 4))
+        for position in range(len(table) * size)
+    ),
+    mistakes=(
+        Mistake(
+            "You skip the block table. A row's blocks can be anywhere in the pool.",
+            lambda position, table, size: position,
+        ),
+        Mistake(
+            "The table holds block numbers, not slots. Multiply by `block_size` to find where a block starts.",
+            lambda position, table, size: table[position // size] + position % size,
+        ),
+        Mistake(
+            "That is the block's first slot. Add how far into the block the token is.",
+            lambda position, table, size: table[position // size] * size,
+        ),
+        Mistake(
+            "You run on from the row's first block. Its next block need not be the next one in the pool.",
+            lambda position, table, size: table[0] * size + position,
+        ),
+    ),
+)
 
 
 def pass_seconds(tokens: int, weights: int, bytes_per_weight: int, flops: float, bandwidth: float) -> float:
@@ -21,12 +84,6 @@ def knee(bytes_per_weight: int, flops: float, bandwidth: float) -> float:
 PASS_SECONDS = Exercise(
     lesson=6,
     solution=pass_seconds,
-    task="""
-    **Predict a pass.** A pass does two jobs. It *reads* all of the model's `weights` from memory once, however many
-    tokens it feeds, at `bandwidth` bytes a second. And it does *arithmetic*: 2 operations, a multiply and an add, for
-    each weight and each token, at `flops` operations a second. The *roofline* model says that the two jobs overlap, so
-    the slower one sets the time. Return that time in seconds.
-    """,
     hints=(
         "Work out each job's time by itself: an amount divided by a rate.",
         "Only the arithmetic grows with `tokens`. Take the `max` of the two.",
@@ -56,11 +113,6 @@ PASS_SECONDS = Exercise(
 KNEE = Exercise(
     lesson=6,
     solution=knee,
-    task="""
-    **Find the knee.** With few tokens, a pass waits for memory, and one more token is free. With many, it waits for
-    arithmetic, and every token costs time. The *knee* is the number of tokens at which the two jobs of `pass_seconds`
-    take equally long. Return it without rounding. You are not told the size of the model: why is it not needed?
-    """,
     hints=(
         "Write the two times from `pass_seconds` as equal, and solve for `tokens`.",
         "`2 * weights * tokens / flops == weights * bytes_per_weight / bandwidth`. The weights cancel.",
@@ -80,5 +132,3 @@ KNEE = Exercise(
         Mistake("The ratio is upside down. Faster arithmetic makes more tokens free.", lambda *case: 1 / knee(*case)),
     ),
 )
-
-EXERCISES = (PASS_SECONDS, KNEE)
