@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class LabkitError(Exception):
@@ -22,3 +23,9 @@ def unknown(what: str, given: object, known: Iterable[str]) -> LabkitError:
     nearest = [folded[name] for name in get_close_matches(typed, longer or folded, n=1, cutoff=0 if longer else 0.6)]
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
     return LabkitError(f"Unknown {what} {given!r}. {hint}")
+
+
+def expect(name: str, value: object, kind: Any) -> None:
+    """Refuse an argument of the wrong kind at the door, where the cause is still plain."""
+    if not isinstance(value, kind):
+        raise LabkitError(f"{name} must be a {kind.__name__}, not {value!r:.80}.")

@@ -1,6 +1,5 @@
 """What this machine can do at best, and how much memory a piece of work takes."""
 
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from labkit.foundation.kernels.choice import choose_kernels
 from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
 from labkit.foundation.results.run import Run
-from labkit.textbook.device import synchronize
+from labkit.foundation.timing import timed
 
 
 @dataclass(frozen=True)
@@ -87,15 +86,7 @@ def measure_speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, flo
 
 
 def _best(calls: list[Any], device: torch.device) -> float:
-    seconds = []
-    for _ in range(5):
-        synchronize(device)
-        started = time.perf_counter()
-        for call in calls:
-            call()
-        synchronize(device)
-        seconds.append(time.perf_counter() - started)
-    return min(seconds)
+    return min(timed(lambda: [call() for call in calls], device)[0] for _ in range(5))
 
 
 def peak_tensor_bytes(work: Callable[[], object]) -> int:

@@ -7,15 +7,17 @@ from pathlib import Path
 from labkit.cli.flags import add_device_flags, positive
 from labkit.errors import LabkitError, unknown
 
-RACES = ("word-problems", "stops", "one-row", "code-edit", "code-edit-batch", "open-ended", "whisper", "images")
-STUDIES = {  # and the module of races/ that holds each
-    **dict.fromkeys(("all-problems", "chunks", "compilation", "first-run", "scale"), "studies"),
+RACES = {  # each with the module of races/ that holds it
+    **dict.fromkeys(("word-problems", "stops", "one-row", "code-edit", "code-edit-batch"), "workloads"),
+    **dict.fromkeys(("open-ended", "whisper"), "workloads"),
+    "images": "images",
+}
+WORKLOADS = RACES | {  # the others are studies, which yield the lines of their reports
+    **dict.fromkeys(("all-problems", "chunks", "compilation", "first-run", "four-modes", "scale"), "studies"),
     **dict.fromkeys(("cost-model", "simulation"), "estimates"),
-    "four-modes": "modes",
     "spec-bench": "drafting",
     "gpu-report": "gpu_report",
 }
-WORKLOADS = (*RACES, *STUDIES)
 NEED_TEXT = ("stops", "code-edit", "code-edit-batch", "open-ended", "whisper", "images", "spec-bench")
 
 
@@ -36,7 +38,6 @@ def main(options: argparse.Namespace) -> int:
 
     import transformers
 
-    from labkit.cli.races import workloads
     from labkit.cli.races.inputs import Inputs
     from labkit.foundation.models.placing import pick_device
     from labkit.foundation.results import environment
@@ -46,11 +47,12 @@ def main(options: argparse.Namespace) -> int:
     inputs = Inputs(o.model, o.draft, o.random, o.data, o.device, o.dtype, o.rows)
     for name in names:
         print(f"\n== {name}", flush=True)
+        workload = getattr(import_module(f"labkit.cli.races.{WORKLOADS[name]}"), name.replace("-", "_"))
         if name not in RACES:
-            for line in getattr(import_module(f"labkit.cli.races.{STUDIES[name]}"), name.replace("-", "_"))(inputs):
+            for line in workload(inputs):
                 print(line, flush=True)
             continue
-        for race in getattr(workloads, name.replace("-", "_"))(inputs):
+        for race in workload(inputs):
             race.run(o.repeats)
             print(race.report(), flush=True)
             if not race.agrees and race.model.dtype.itemsize >= 4:

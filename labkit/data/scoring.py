@@ -103,10 +103,6 @@ def mark(reply: str, answer: str) -> Mark:
     return Mark(answer, reply.strip(), _bare(reply) == _bare(answer))
 
 
-def is_correct(reply: str, answer: str) -> bool:
-    return bool(mark(reply, answer).correct)
-
-
 def why_low(marks: Sequence[Mark], cut_off: int) -> str:
     """What an accuracy needs said beside it: a bare 0% would blame the model for the file or the token limit."""
     if marks and median(len(row.expected.split()) for row in marks) > PROSE_WORDS:

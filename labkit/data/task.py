@@ -4,20 +4,10 @@ from collections import Counter
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, Protocol
+from typing import Any
 
 from labkit.data.scoring import Accuracy, Mark, mark, why_low
 from labkit.errors import LabkitError
-
-
-class Replies(Protocol):
-    """The part of a run that scoring reads."""
-
-    @property
-    def texts(self) -> Sequence[str]: ...
-
-    @property
-    def finish_reasons(self) -> Sequence[str]: ...
 
 
 @dataclass(frozen=True)
@@ -84,7 +74,7 @@ class Task:
             line += f"; {self.answers.count(''):,} without an answer, not scored"
         return line
 
-    def marks(self, run: Replies) -> list[Mark]:
+    def marks(self, run: Any) -> list[Mark]:
         """For each row of a run of this task's prompts: what was expected, what the reply gave, and the verdict."""
         if self.answers is None:
             raise LabkitError(f"{self.name} has no answers to score. Read a file with an answer column.")
@@ -97,7 +87,7 @@ class Task:
             )
         return list(map(mark, run.texts, self.answers))
 
-    def score(self, run: Replies) -> Accuracy:
+    def score(self, run: Any) -> Accuracy:
         scored = {i: row for i, row in enumerate(self.marks(run)) if row.correct is not None}
         marks = list(scored.values())
         cut_off = sum(run.finish_reasons[i] in ("length", "interrupted") for i in scored)

@@ -5,10 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from os import PathLike
 
-from labkit.data.reading.cells import as_text
-from labkit.data.reading.options import ReadOptions
-from labkit.data.reading.sources import read_table
-from labkit.data.reading.table import Table
+from labkit.data.sources import read_table
+from labkit.data.tables import ReadOptions, Table, as_text
 from labkit.data.task import Task
 from labkit.errors import LabkitError
 

@@ -16,7 +16,7 @@ from labkit.debugging.records import Record, SeenPass, TextNode
 from labkit.debugging.tracker import Tracker
 from labkit.errors import describe
 from labkit.foundation.models.patch import Patch
-from labkit.foundation.results.compare import ROUNDING
+from labkit.foundation.results.figures import ROUNDING
 from labkit.textbook.device import is_out_of_memory
 
 CHUNK = 256  # a longer text is fed in pieces, or its logits would take gigabytes

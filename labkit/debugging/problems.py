@@ -10,7 +10,7 @@ from typing import Any
 from labkit.debugging.records import Record, Suspicion
 from labkit.debugging.tracker import Tracker
 from labkit.errors import LabkitError
-from labkit.teaching.notebooks import notebook_paths
+from labkit.foundation.files import notebook_paths
 
 LOOP, PADDING, PREFIX = "01_decoding_loop.ipynb", "02_padding.ipynb", "03_shared_prefix.ipynb"
 CACHES, STOPPING, DRAFTS = "05_cache_formats.ipynb", "07_stopping.ipynb", "08_speculation.ipynb"

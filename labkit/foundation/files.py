@@ -33,3 +33,11 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         if unfinished.exists():
             unfinished.unlink()
+
+
+def notebook_paths() -> list[Path]:
+    package = Path(__file__).parents[1]
+    for folder in (package / "notebooks", package.parent / "notebooks"):  # in a wheel; in a checkout
+        if paths := sorted(folder.glob("[0-9]*.ipynb")):
+            return paths
+    raise LabkitError("This installation of labkit has no notebooks. Install it again from a clone or a wheel.")

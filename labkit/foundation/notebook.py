@@ -9,6 +9,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
+from typing import Any
 
 CELL = "padding:3px 8px;text-align:left;vertical-align:top;border-bottom:1px solid #8884"
 
@@ -41,13 +42,18 @@ def download(name: str, content: bytes) -> str:
     return f'<a download="{name}" href="{address}"><u>Download {name}</u></a>'
 
 
+def jupyter_kernel() -> Any:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    kernel = getattr(shell, "kernel", None)
+    return kernel if hasattr(kernel, "get_parent") else None
+
+
 @contextmanager
 def notice(text: str) -> Iterator[None]:
     """Say what a long wait is for, in a line that goes away afterwards. LABKIT_QUIET=1 turns it off."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if os.environ.get("LABKIT_QUIET"):
         yield
-    elif hasattr(shell, "kernel"):
+    elif jupyter_kernel():
         shown = sys.modules["IPython"].display.display({"text/plain": text}, raw=True, display_id=True)
         try:
             yield

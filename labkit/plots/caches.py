@@ -2,11 +2,26 @@
 
 from itertools import groupby
 
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from labkit.errors import LabkitError
+from labkit.errors import LabkitError, expect
+from labkit.foundation.request.prefix import PrefixCache
 from labkit.foundation.results.run import Run
-from labkit.plots.style import BLUE, FAINT, GREEN, INK, ORANGE, PURPLE, Picture, fill, legend, mark_estimates, tidy
+from labkit.plots.style import (
+    BLUE,
+    FAINT,
+    GREEN,
+    INK,
+    ORANGE,
+    PURPLE,
+    Picture,
+    fill,
+    legend,
+    mark_estimates,
+    tidy,
+    write,
+)
 from labkit.textbook.caches.store import FREE, SHARED_ROW
 
 MAX_PASSES = 14
@@ -15,6 +30,7 @@ EMPTY = ("white", "....")
 
 def draw_memory(run: Run) -> Picture:
     """The cache's slots in memory order, one line for each pass. The run needs `map_memory=True`."""
+    expect("run", run, Run)
     passes = [(number, pass_) for number, pass_ in enumerate(run.trace) if pass_.memory_map]
     if not passes:
         raise LabkitError("This run kept no map of its memory. Run it with map_memory=True.")
@@ -35,14 +51,14 @@ def draw_memory(run: Run) -> Picture:
                 )
                 if owner != FREE and length / widest > 0.011:
                     label = "S" if owner == SHARED_ROW else str(owner)
-                    axes.text(left + length / 2, y, label, ha="center", va="center", fontsize=9, color=INK)
+                    write(axes, left + length / 2, y, label)
                 left += length
             for look in set(looks):
                 axes.broken_barh(
                     [s for s, own in zip(spans, looks, strict=True) if own == look], (y - 0.4, 0.8), **fill(*look)
                 )
             if shelf == 0:
-                axes.text(widest * 1.01, y, f"{pass_.cache_bytes / 1e3:,.0f} kB", va="center", fontsize=9, color=INK)
+                write(axes, widest * 1.01, y, f"{pass_.cache_bytes / 1e3:,.0f} kB", ha="left")
         axes.set_yticks(range(len(passes)), [f"pass {number}" for number, _ in passes])
         axes.set(xlim=(0, widest * 1.11), ylim=(len(passes) - 0.5, -0.5))
         kind = f", layers of kind {shelf + 1}" if shelves > 1 else ""
@@ -67,7 +83,7 @@ def draw_handover(run: Run) -> Picture:
         job = "decoding" if not prefill else "the remainder" if place else "the prompt"
         text = f"{'multi' if count > 1 else 'single'}-token engine\n{job}: {len(feeds)} × {count}"
         box = {"boxstyle": "round,pad=0.5", **fill(BLUE if prefill else GREEN)}
-        stages.text(x, 0.45, text, ha="center", va="center", fontsize=9, bbox=box)
+        write(stages, x, 0.45, text, bbox=box)
         if place:
             arrow = {"arrowstyle": "->", "color": INK}
             stages.annotate("", (x - half + 0.06, 0.4), (x - half - 0.06, 0.4), arrowprops=arrow)
@@ -89,4 +105,43 @@ def draw_handover(run: Run) -> Picture:
     tidy(axes, "The cache at each pass", "pass", "slots")
     legend(picture, parts)
     mark_estimates(picture, [run])
+    return picture
+
+
+MAX_BRANCHES = 16
+NODES = {"held, not reused yet": (BLUE, ""), "↺ n: reused n times": (GREEN, ""), "✗ evicted": ("white", "....")}
+
+
+def draw_prefix_tree(cache: PrefixCache) -> Picture:
+    """A `PrefixCache`: each line is a branch, which goes on from the box above its left end."""
+    expect("cache", cache, PrefixCache)
+    branches = sorted(cache.branches(), key=lambda branch: branch[0])
+    if not branches:
+        raise LabkitError("The prefix cache is empty. Pass it to generate as prefix= first.")
+    lines, last, placed = -1, list[int](), []
+    for tokens, start, hits in branches:
+        lines += not (last and tokens[:start] == last)  # a first child stays on its parent's line
+        placed.append((tokens, start, hits, lines))
+        last = tokens
+    placed = [node for node in placed if node[3] < MAX_BRANCHES]
+    height, widest = placed[-1][3] + 1, max(len(node[0]) for node in placed)
+    picture, tokenizer = Picture(1.3 + 0.46 * height), cache.model.tokenizer
+    axes = picture.subplots()
+    for tokens, start, hits, line in placed:
+        look = list(NODES.values())[2 if hits is None else int(hits > 0)]
+        axes.add_patch(Rectangle((start, line - 0.4), len(tokens) - start, 0.8, **fill(*look)))
+        above = [y for others, _, _, y in placed if y < line and start and others == tokens[: len(others)]]
+        if above:
+            axes.plot([start, start], [max(above) + 0.4, line + 0.4], color=INK, linewidth=1.2)
+        room = int(125 * (len(tokens) - start) / widest)  # characters
+        text = " ".join((tokenizer.decode(tokens[start:], skip_special_tokens=True) if tokenizer else "").split())
+        state = "✗" if hits is None else f"↺ {hits}" if hits else ""
+        words = [text if len(text) <= room else text[: room - 1] + "…"] if room > 5 and text else []
+        label = "\n".join([*words, *([state] if state and room > 2 else [])])
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 1} if hits is None else None
+        write(axes, (start + len(tokens)) / 2, line, label, bbox=backing)
+    axes.set(xlim=(0, widest * 1.01), ylim=(height - 0.5, -0.5), yticks=[])
+    more = f" (the first {MAX_BRANCHES} branches)" if lines >= MAX_BRANCHES else ""
+    tidy(axes, f"{cache}{more}", "tokens from the start of the text")
+    legend(picture, NODES)
     return picture

@@ -1,17 +1,34 @@
-"""Lines and bars."""
+"""Charts of plain numbers: lines, bars, images, and the scores of an attention head."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import NullLocator
+from PIL import Image
 
 from labkit.bench.machine import Roofline
-from labkit.foundation.results.run import Run
-from labkit.plots.style import FAINT, FILLS, SERIES, Picture, bar_look, mark_estimates, says_estimate, tidy
+from labkit.plots.style import (
+    FAINT,
+    FILLS,
+    INK,
+    SERIES,
+    WIDTH,
+    Picture,
+    bar_look,
+    legend,
+    says_estimate,
+    tidy,
+    token_text,
+    write,
+)
 
 Series = Mapping[str, Sequence[float]]
+MOST_TICKS = 16  # up to so many values of x each get one
 
 
 def draw_curves(
@@ -24,33 +41,9 @@ def draw_curves(
         tidy(axes, "", x_label, y_label)
         if log_x:
             axes.set_xscale("log")
-        _ticks(axes, x)
+        if len(x) <= MOST_TICKS:
+            _ticks(axes, x)
     return picture
-
-
-def draw_pass_costs(runs: Mapping[str, Run]) -> Picture:
-    picture = Picture(3.1)
-    work, time = picture.subplots(1, 2)
-    mark_estimates(picture, runs.values())
-    runs = {f"{name} (estimated)" if run.estimated else name: run for name, run in runs.items()}
-    _lines(work, {n: (range(len(r.trace)), [p.tokens_computed for p in r.trace]) for n, r in runs.items()})
-    _lines(time, {n: (range(len(r.trace)), [p.seconds * 1e3 for p in r.trace]) for n, r in runs.items()})
-    tidy(work, "Work", "pass", "tokens fed")
-    tidy(time, "Time", "pass", "milliseconds")
-    for axes in (work, time):
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return picture
-
-
-def draw_chunk_costs(runs: Sequence[Run], peak_bytes: Sequence[int]) -> Picture:
-    """Runs of one prompt with different chunk sizes, and the most that each one's tensors held."""
-    waits = {f"{len(runs[0].prompt_ids[0]):,} tokens": [run.first_token_seconds()[0] or 0 for run in runs]}
-    memory = {
-        "cache and activations": [size / 1e6 for size in peak_bytes],
-        "cache alone": [run.trace.peak_cache_bytes / 1e6 for run in runs],
-    }
-    charts = {"time to first token (s)": waits, "peak memory (MB)": memory}
-    return draw_curves([run.settings["chunk_size"] for run in runs], "chunk size (tokens)", charts, log_x=True)
 
 
 def draw_roofline(roof: Roofline, measured: Mapping[int, float], published: Mapping[int, float]) -> Picture:
@@ -119,3 +112,54 @@ def _lines(
 def _ticks(axes: Axes, x: Sequence[float]) -> None:
     axes.set_xticks(x, [f"{value:,g}" for value in x])
     axes.xaxis.set_minor_locator(NullLocator())
+
+
+MOST_ACROSS = 6
+TALLEST = 2.2  # inches
+
+
+def draw_images(images: Mapping[str, Image.Image]) -> Picture:
+    across = min(len(images), MOST_ACROSS)
+    down = math.ceil(len(images) / across)
+    height = min(TALLEST, WIDTH / across * max(image.height / image.width for image in images.values()))
+    picture = Picture(down * (height + 0.35))
+    for place, (name, image) in enumerate(images.items(), 1):
+        axes = picture.add_subplot(down, across, place)
+        axes.imshow(image)
+        axes.set(xticks=[], yticks=[])
+        axes.set_title(name, fontsize=9, color=INK)
+    return picture
+
+
+MASKED = ("white", "////")
+MAX_NUMBERED = 14  # tokens; beyond that a cell is too small for its number
+
+
+def draw_head(head: Any) -> Picture:
+    """`head` is one of `teaching.heads.read_heads`."""
+    picture = Picture(4.7)
+    left, right = picture.subplots(1, 2)
+    labels = dict(enumerate(head.words))
+    words = [token_text(labels, place, 10) for place in labels]
+    scores, weights, visible = head.scores.numpy(), head.weights.numpy(), head.visible.numpy()
+    _table(left, scores, np.ones_like(visible), words, (scores.min(), scores.max()), "Oranges")
+    _table(right, 100 * weights, visible, words, (0, 100), "Blues")
+    tidy(left, f"Scores of {head}: every query with every key", "key", "query")
+    tidy(right, "Weights in %, after the mask and the softmax", "key", "query")
+    legend(picture, {"masked: a later token": MASKED})
+    return picture
+
+
+def _table(axes: Axes, values: Any, shown: Any, words: list[str], span: tuple[float, float], colours: str) -> None:
+    size, (low, high) = len(words), span
+    axes.add_patch(Rectangle((-0.5, -0.5), size, size, facecolor="white", hatch=MASKED[1], edgecolor="#aaa", zorder=-1))
+    image = axes.imshow(np.ma.masked_array(values, ~shown), cmap=colours, vmin=low, vmax=high, aspect="auto")
+    axes.set_xticks(range(size), words, rotation=90)
+    axes.set_yticks(range(size), words)
+    if size > MAX_NUMBERED:
+        axes.figure.colorbar(image, ax=axes).ax.tick_params(labelsize=9)
+        return
+    for query, key in zip(*shown.nonzero(), strict=True):
+        value = values[query, key]
+        colour = "white" if value > low + 0.6 * (high - low) else INK
+        write(axes, key, query, str(round(float(value))), color=colour)

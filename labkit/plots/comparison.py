@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from statistics import mean
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -11,19 +10,31 @@ from matplotlib.ticker import MaxNLocator
 from labkit.data.task import Task
 from labkit.errors import LabkitError, unknown
 from labkit.foundation.results.run import Run
-from labkit.plots.style import BLUE, GREY, INK, RED, SMALL, Picture, bar_look, legend, mark_estimates, tidy
+from labkit.plots.style import (
+    BLUE,
+    GREY,
+    INK,
+    RED,
+    SMALL,
+    Picture,
+    bar_look,
+    expect_runs,
+    legend,
+    mark_estimates,
+    tidy,
+)
 
-AXES = {
-    "time": ("Time", "seconds"),
-    "tokens": ("Tokens computed", "tokens"),
-    "first_token": ("Time to first token", "seconds, mean"),
-    "throughput": ("Throughput", "new tokens a second"),
-    "memory": ("Peak cache", "MB"),
-    "passes": ("Passes", "of the target model"),
-    "rows": ("Rows at once", "most in one pass"),
-    "accuracy": ("Accuracy", "%, with 95% interval"),
-    "agreement": ("Same tokens as the first", "% of rows"),
-    "drift": ("Drift from the first", "log-probability"),
+AXES = {  # a chart's title, its unit, and the name of its figure
+    "time": ("Time", "seconds", "seconds"),
+    "tokens": ("Tokens computed", "tokens", "tokens_computed"),
+    "first_token": ("Time to first token", "seconds, mean", "first_token_seconds"),
+    "throughput": ("Throughput", "new tokens a second", "tokens_per_second"),
+    "memory": ("Peak cache", "MB", "cache_megabytes"),
+    "passes": ("Passes", "of all models", "passes"),
+    "rows": ("Rows at once", "most in one pass", "peak_rows"),
+    "accuracy": ("Accuracy", "%, with 95% interval", "accuracy"),
+    "agreement": ("Same tokens as the first", "% of rows", "agreement"),
+    "drift": ("Drift from the first", "log-probability", "drift"),
 }
 WORK = {"real tokens": (BLUE, ""), "pads": (GREY, "////"), "finished rows": (RED, "xxx")}
 OF_TOKENS = ("accuracy", "agreement", "drift")  # an estimate changes none of these
@@ -32,23 +43,16 @@ DEFAULT = ("time", "tokens", "accuracy", "agreement")
 
 
 def figures(run: Run, task: Task | None, others: Sequence[Run]) -> dict[str, Any]:
-    """A run's figures. It is compared with the first of `others` that ran the same prompts, unless that is itself."""
+    """A run's record, its accuracy, and how it compares with the first of `others` that ran the same prompts."""
     reference = reference_of(run, others)
     ends_differently = any(run.settings.get(name) != reference.settings.get(name) for name in ENDINGS)
     comparison = None if reference is run else run.compare(reference, common_length=ends_differently)
     is_reference = reference is run and any(o is not run and o.prompt_ids == run.prompt_ids for o in others)
     same_job = run.settings.get("max_new_tokens") == reference.settings.get("max_new_tokens")
     has_ratio = run.seconds and same_job and (comparison or is_reference)
-    waits = [seconds for seconds in run.first_token_seconds() if seconds is not None]
-    return {
-        "time": run.seconds,
+    return run.record() | {
+        "cache_megabytes": run.trace.peak_cache_bytes / 1e6,
         "speed-up": reference.seconds / run.seconds if has_ratio else None,
-        "tokens": run.trace.tokens_computed,
-        "passes": len(run.trace.of("target")),
-        "rows": run.trace.peak_rows,
-        "first_token": mean(waits) if waits else 0.0,
-        "throughput": run.tokens_per_second,
-        "memory": run.trace.peak_cache_bytes / 1e6,
         "accuracy": task.score(run) if task and task.answers else None,
         "agreement": comparison,
         "drift": comparison.drift if comparison else None,
@@ -79,6 +83,7 @@ def draw_comparison(
     for name in show:
         if name not in AXES:
             raise unknown("chart", name, AXES)
+    expect_runs(runs)
     if not runs or not show:
         raise LabkitError("There is nothing to draw. Give at least one run and one chart.")
     tasks = task if isinstance(task, Mapping) else dict.fromkeys(runs, task)
@@ -93,8 +98,8 @@ def draw_comparison(
     picture = Picture(lines * (0.85 + height * len(runs)) + 0.3 * ("tokens" in show))
     grid = list(picture.subplots(lines, columns, sharey=True, squeeze=False).flat)
     for axes, name in zip(grid, show, strict=False):
-        _chart(axes, name, rows, list(runs.values()))
-        title, unit = AXES[name]
+        _chart(axes, name, rows)
+        title, unit, _ = AXES[name]
         if name == "agreement" and any(row[name] and row[name].shortened for row in rows):
             unit += "\n*on the common length"
         if not has_one_reference:
@@ -106,8 +111,7 @@ def draw_comparison(
     grid[0].set_yticks(range(len(runs)), names)
     grid[0].set_ylim(len(runs) - 0.5, -0.5)
     if "tokens" in show:
-        traces = [run.trace for run in runs.values()]
-        present = (True, any(t.pad_tokens for t in traces), any(t.wasted_tokens for t in traces))
+        present = [any(row[name] for row in rows) for name in ("tokens_computed", "pad_tokens", "wasted_tokens")]
         legend(picture, {name: look for (name, look), has in zip(WORK.items(), present, strict=True) if has})
     mark_estimates(picture, runs.values())
     return picture
@@ -124,18 +128,18 @@ def _label(name: str, run: Run, runs: Mapping[str, Run]) -> str:
     return textwrap.fill(name, 28, max_lines=3) + (f"\n({', '.join(words)})" if words else "")
 
 
-def _chart(axes: Axes, name: str, rows: list[dict[str, Any]], runs: list[Run]) -> None:
+def _chart(axes: Axes, name: str, rows: list[dict[str, Any]]) -> None:
     ends = []
-    for y, (row, run) in enumerate(zip(rows, runs, strict=True)):
+    for y, row in enumerate(rows):
         value, label = _value(name, row)
         end = value
         if name == "tokens":
-            pads, wasted, left = run.trace.pad_tokens, run.trace.wasted_tokens, 0.0
+            pads, wasted, left = row["pad_tokens"], row["wasted_tokens"], 0.0
             for part, look in zip((value - pads - wasted, pads, wasted), WORK.values(), strict=True):
-                axes.barh(y, part, 0.62, left, **bar_look(*look, run.estimated))
+                axes.barh(y, part, 0.62, left, **bar_look(*look, row["estimated"]))
                 left += part
         else:
-            axes.barh(y, value, 0.62, **bar_look(BLUE, "", run.estimated and name not in OF_TOKENS))
+            axes.barh(y, value, 0.62, **bar_look(BLUE, "", row["estimated"] and name not in OF_TOKENS))
         if name == "accuracy" and row[name]:
             low, end = (100 * bound for bound in row[name].interval)
             axes.plot([low, end], [y, y], color=INK, marker="|", linewidth=1)
@@ -149,7 +153,7 @@ def _chart(axes: Axes, name: str, rows: list[dict[str, Any]], runs: list[Run]) -
 
 
 def _value(name: str, row: dict[str, Any]) -> tuple[float, str]:
-    value = row[name]
+    value = row[AXES[name][2]]
     if name == "accuracy":
         return (
             (100 * value.rate, f"{value.rate:.0%}" if value.correct else f"0 of {value.total}")
@@ -157,7 +161,7 @@ def _value(name: str, row: dict[str, Any]) -> tuple[float, str]:
             else (0, "no answers")
         )
     if value is None:
-        return 0, row["uncompared"]
+        return 0, row["uncompared"] if name in OF_TOKENS else "none"
     if name == "agreement":
         total = len(value.first_difference)
         return 100 * value.agreeing / max(total, 1), f"{value.agreeing}/{total}{'*' if value.shortened else ''}"

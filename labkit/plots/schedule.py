@@ -1,24 +1,35 @@
-"""Who ran when: the batches of a run, and each row's passes."""
+"""Who ran when: a run's batches, each row's passes, a server's queue, and the rounds of a draft."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping
 
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
+from labkit.errors import LabkitError
 from labkit.foundation.results.run import Run
+from labkit.plots.charts import draw_curves
 from labkit.plots.style import (
     BLUE,
+    FAINT,
+    FILLS,
     GREEN,
     GREY,
     INK,
     ORANGE,
     RED,
+    SERIES,
+    WRONG,
     Picture,
     bar_look,
+    expect_runs,
     fill,
     legend,
     mark_estimates,
     tidy,
+    token_text,
+    write,
 )
 from labkit.textbook.caches.store import SHARED_ROW
 
@@ -54,6 +65,7 @@ def draw_batches(run: Run) -> Picture:
 
 def draw_timeline(runs: Mapping[str, Run], in_seconds: bool = False) -> Picture:
     """Rows against passes, or against time, with one chart for each run."""
+    expect_runs(runs)
     rows = min(max(len(run.texts) for run in runs.values()), MAX_ROWS)
     picture = Picture(0.7 + len(runs) * (0.42 + min(max(0.13 * rows, 0.6), 1.7)))
     charts = picture.subplots(len(runs), 1, sharex=True, squeeze=False)[:, 0]
@@ -100,3 +112,117 @@ def _spans(run: Run, in_seconds: bool) -> dict[tuple[int, str], list[tuple[float
             else:
                 own.append((begin, length))
     return spans
+
+
+def draw_load(run: Run) -> Picture:
+    """The cache in use with each preemption, and how many requests run and wait."""
+    passes = run.trace.of("target")
+    if not passes:
+        raise LabkitError("This run has no passes to draw.")
+    picture, times = Picture(4.0), [pass_.started for pass_ in passes]
+    memory, queue = picture.subplots(2, 1, sharex=True)
+    used = [pass_.cache_bytes * pass_.cache_tokens / max(pass_.cache_tokens + pass_.cache_free, 1) for pass_ in passes]
+    limit = run.settings.get("memory_limit")
+    unit, name = (1e9, "GB") if (limit or max(used)) >= 1e9 else (1e6, "MB")
+    memory.plot(times, [size / unit for size in used], color=SERIES[0][0], linewidth=1.2, label="in use")
+    if limit:
+        memory.axhline(limit / unit, color=FAINT, linestyle="--", linewidth=1, label="limit")
+    if tight := [(pass_.started, size / unit) for pass_, size in zip(passes, used, strict=True) if pass_.preempted]:
+        memory.plot(
+            *zip(*tight, strict=True), "v", color=WRONG, markersize=5, label=f"{run.trace.preemptions} preemptions"
+        )
+    tidy(memory, "The cache", "", name)
+    arrived = sorted(arrival for arrival, ids in zip(run.arrivals, run.token_ids, strict=True) if ids)
+    ends = sorted(arrival + own[-1] for arrival, own in zip(run.arrivals, run.token_times(), strict=True) if own)
+    running = [len({row for row in pass_.rows if row >= 0}) for pass_ in passes]
+    present = [bisect_right(arrived, time) - bisect_right(ends, time + 1e-9) for time in times]
+    waiting = [max(there - busy, 0) for there, busy in zip(present, running, strict=True)]
+    for (label, counts), (colour, _, dashes) in zip(
+        {"in the pass": running, "waiting": waiting}.items(), SERIES, strict=False
+    ):
+        queue.plot(times, counts, color=colour, linestyle=dashes, linewidth=1.2, label=label)
+    tidy(queue, "Requests", "seconds", "requests")
+    queue.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    for axes in (memory, queue):
+        axes.set_ylim(bottom=0)
+        axes.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+    mark_estimates(picture, [run])
+    return picture
+
+
+def draw_latencies(runs: Mapping[float, Run]) -> Picture:
+    """What the users feel and what the server gets through, by the requests a second."""
+    found = [run.latency() for run in runs.values()]
+    charts = {
+        "time to first token (ms)": {
+            "median": [1e3 * each.first_token_median for each in found],
+            "99th percentile": [1e3 * each.first_token_p99 for each in found],
+        },
+        "time between tokens (ms)": {
+            "median": [1e3 * each.between_tokens_median for each in found],
+            "99th percentile": [1e3 * each.between_tokens_p99 for each in found],
+        },
+        "throughput (tokens a second)": {"all rows": [each.tokens_per_second for each in found]},
+    }
+    if any(run.estimated for run in runs.values()):
+        charts = {label.replace(" (", ",\nestimated ("): series for label, series in charts.items()}
+    picture = draw_curves(list(runs), "requests a second", charts, log_x=True, log_y=True)
+    mark_estimates(picture, runs.values())
+    return picture
+
+
+FATES = {
+    "✓ accepted": (GREEN, ""),
+    "✗ rejected": (RED, ""),
+    "→ the target's own token": (BLUE, ""),
+    "+ bonus, after a perfect draft": (ORANGE, ""),
+}
+MAX_ROUNDS = 14
+
+
+def draw_rounds(run: Run, row: int = 0) -> Picture:
+    """One line for each pass of the target."""
+    feeds = [feed for feed in run.trace.feeds() if feed.row == row and feed.gained]
+    shown = feeds[:MAX_ROUNDS]
+    picture = Picture(1.0 + 0.27 * len(shown))
+    axes, columns = picture.subplots(), max([8, *(len(feed.draft) + 1 for feed in shown)])
+    colours = {name[0]: colour for name, (colour, _) in FATES.items()}
+    for y, feed in enumerate(shown):
+        cells = [("✓" if i < feed.accepted else "✗", token) for i, token in enumerate(feed.draft)]
+        if feed.gained > feed.accepted:
+            perfect = feed.accepted == len(feed.draft) > 0
+            cells.append(("+" if perfect else "→", feed.history[feed.known + feed.accepted]))
+        for x, (sign, token) in enumerate(cells):
+            axes.add_patch(Rectangle((x, y - 0.42), 0.96, 0.84, **fill(colours[sign])))
+            text = f"{sign} {token_text(run.labels, token, max(3, 98 // columns - 2))}"
+            write(axes, x + 0.04, y, text, ha="left")
+    gained, more = sum(feed.gained for feed in feeds), f" (the first {len(shown)} are shown)" * (feeds != shown)
+    tidy(axes, f"Row {row}: {gained} tokens from {len(feeds)} passes of the target{more}")
+    axes.set_yticks(range(len(shown)), [f"round {number}" for number in range(len(shown))])
+    axes.set(xlim=(0, columns), ylim=(len(shown) - 0.5, -0.5), xticks=[])
+    axes.spines[:].set_visible(False)
+    legend(picture, FATES)
+    mark_estimates(picture, [run])
+    return picture
+
+
+def draw_time_by_model(runs: Mapping[str, Run]) -> Picture:
+    names = {"encoder": "encoder", "draft encoder": "encoder, for the draft", "draft": "drafting"}
+    names |= {"target": "the target's decoder", "": "between passes"}
+    picture = Picture(1.2 + 0.4 * len(runs))
+    axes, used = picture.subplots(), {}
+    for y, run in enumerate(runs.values()):
+        left = 0.0
+        for (model, name), look in zip(names.items(), FILLS, strict=True):
+            seconds = sum(pass_.seconds for pass_ in run.trace.of(model)) if model else run.seconds - left
+            if seconds > 0:
+                axes.barh(y, seconds, 0.6, left, **bar_look(*look, run.estimated))
+                left, used[name] = left + seconds, look
+        axes.annotate(f"{run.seconds:.2f}", (left, y), (3, 0), textcoords="offset points", va="center", fontsize=9)
+    axes.set_yticks(range(len(runs)), list(runs))
+    axes.invert_yaxis()
+    axes.margins(x=0.08)
+    tidy(axes, "Where the time went", "seconds")
+    legend(picture, {name: used[name] for name in names.values() if name in used})
+    mark_estimates(picture, runs.values())
+    return picture

@@ -1,7 +1,7 @@
 """One look for every picture. Colours are tints of Okabe and Ito's palette, and each comes with a second cue."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,9 @@ from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from PIL import Image
 
+from labkit.errors import expect
 from labkit.foundation.image_tokens import ImageToken
+from labkit.foundation.results.run import Run
 
 WIDTH = 9.6  # inches: a notebook's column on a laptop
 SMALL = 9  # points: the smallest text that reads well there
@@ -88,6 +90,18 @@ def bar_look(colour: str, hatch: str, estimated: bool) -> dict[str, Any]:
 def says_estimate(label: str) -> bool:
     """A chart of plain numbers knows an estimate by its label."""
     return "estimate" in label.lower()
+
+
+def expect_runs(runs: Mapping[Any, Run]) -> None:
+    expect("runs", runs, Mapping)
+    for name, run in runs.items():
+        expect(f"runs[{name!r}]", run, Run)
+
+
+def write(axes: Axes, x: float, y: float, text: str, **look: Any) -> None:
+    """Small text, centred on a point unless `look` says otherwise."""
+    usual: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": SMALL, "color": INK}
+    axes.text(x, y, text, **usual | look)
 
 
 def mark_estimates(picture: Picture, runs: Iterable[Any]) -> None:

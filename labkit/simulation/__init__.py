@@ -2,6 +2,6 @@
 
 from labkit.simulation.hardware import Hardware
 from labkit.simulation.load import Load, chat_load, read_load
-from labkit.simulation.serving import highest_rate
+from labkit.simulation.simulate import highest_rate
 
 __all__ = ["Hardware", "Load", "chat_load", "highest_rate", "read_load"]

@@ -1,4 +1,4 @@
-"""A model, perhaps with a draft, on a device: what its passes cost, and how much memory is left for the cache."""
+"""A model, perhaps with a draft, on a device: the memory left for its cache, and a real run's passes priced there."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,9 +6,12 @@ from typing import Any
 from labkit.errors import LabkitError
 from labkit.foundation.request.backend import Backend
 from labkit.foundation.request.memory import Sizes
+from labkit.foundation.results.run import Run
+from labkit.foundation.results.trace import Trace
 from labkit.simulation.cost import Cost
 from labkit.simulation.hardware import Hardware
-from labkit.simulation.shapes import Shape
+from labkit.simulation.shapes import BUILT_IN, Shape, find_shape
+from labkit.textbook.caches.store import SHARED_ROW
 
 USABLE = 0.9  # of the device's memory; the rest is for activations
 
@@ -69,3 +72,43 @@ class Deployment:
             return self.draft, Backend(backend.layout, "static")
         windows = tuple(backend.window or window for window in self.target.layer_windows)
         return replace(self.target, layer_windows=windows), backend
+
+
+DRAFT_SHARE = 0.1  # of the target's weights, for a draft of which nothing is known
+
+
+def assumed_draft(run: Run, target: Shape, notes: list[str]) -> Shape:
+    """The run's own draft if it is a built-in shape, and else a small copy of the target."""
+    name = str(run.settings.get("draft")).lower().removesuffix("-instruct")
+    if name in BUILT_IN:
+        notes.append(f"The draft is priced as {name}. Give draft= for another.")
+        return find_shape(name)
+    notes.append(
+        f"The draft is priced as {DRAFT_SHARE:.0%} of the target, with half its layers. Give draft= for another."
+    )
+    layers = max(target.layers // 2, 1)
+    sizes = {name: int(getattr(target, name) * DRAFT_SHARE) for name in ("weights", "body", "head", "experts")}
+    return replace(target, name="a small copy", layers=layers, layer_windows=target.layer_windows[:layers], **sizes)  # type: ignore[arg-type]
+
+
+def price(run: Run, deployment: Deployment, notes: list[str]) -> Run:
+    if any(pass_.encoded for pass_ in run.trace):
+        raise LabkitError("This run has passes of an encoder, which the cost model does not cover.")
+    settings = run.settings
+    backend = Backend(run.layout, settings["cache"], cache_bits=settings["cache_bits"], window=settings["window"])
+    roles = {pass_.model for pass_ in run.trace}
+    costs = {role: deployment.cost(role, backend) for role in roles}
+    slot_bytes = {role: deployment.sizes(role, backend).token for role in roles}
+    trace, now = Trace(), 0.0
+    for pass_ in run.trace:
+        now = max(now, *(run.arrivals[row] if row != SHARED_ROW else min(run.arrivals) for row in pass_.rows))
+        cache_bytes = (pass_.cache_tokens + pass_.cache_free) * slot_bytes[pass_.model]
+        trace.append(replace(pass_, started=now, seconds=costs[pass_.model].seconds(pass_), cache_bytes=cache_bytes))
+        now += trace[-1].seconds
+    notes.append(f"The passes and tokens are those of {run.environment['model']}; only their cost is estimated.")
+    if deployment.room <= 0:
+        notes.append(f"{deployment.does_not_fit()} It is priced as if it did.")
+    elif trace.peak_cache_bytes > deployment.room:
+        notes.append(f"The cache does not fit on {deployment.hardware.name}. It is priced as if it did.")
+    environment = run.environment | deployment.environment()
+    return replace(run, trace=trace, seconds=now, notes=run.notes + notes, environment=environment, estimated=True)

@@ -9,10 +9,8 @@ from numbers import Integral, Real
 from os import PathLike
 from typing import Any
 
-from labkit.data.reading.cells import as_text
-from labkit.data.reading.decimals import read_answers
-from labkit.data.reading.options import ReadOptions
-from labkit.data.reading.sources import read_table
+from labkit.data.sources import read_table
+from labkit.data.tables import ReadOptions, as_text, read_answers
 from labkit.errors import LabkitError
 
 MAX_TOKENS = 50_000_000  # in all; each is a place in a list

@@ -1,6 +1,5 @@
 """The memory, time and arithmetic that attention takes, against the length of a prompt."""
 
-import time
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
@@ -12,9 +11,9 @@ from transformers import AutoModel
 from labkit.bench.machine import peak_tensor_bytes
 from labkit.errors import LabkitError
 from labkit.foundation.models.model import Model, can_flash
+from labkit.foundation.timing import timed
 from labkit.plots.charts import draw_curves
 from labkit.plots.style import Picture
-from labkit.textbook.device import synchronize
 
 MAX_TOKENS = 8192  # eager attention then takes about 5 GB, for one layer of the lessons' model
 SHORTEST = 64
@@ -39,7 +38,7 @@ def measure_layer(model: Model, attention: str, lengths: Sequence[int]) -> tuple
             states = model.hf.get_input_embeddings().weight[torch.arange(length) % model.vocabulary_size]
             prefill = partial(layer, inputs_embeds=states[None].to(layer.dtype), use_cache=False)
             peaks.append(peak_tensor_bytes(prefill))  # this also warms it up
-            seconds.append(min(_seconds(prefill, model.device) for _ in range(3 if length <= 512 else 1)))
+            seconds.append(min(timed(prefill, model.device)[0] for _ in range(3 if length <= 512 else 1)))
     return seconds, peaks
 
 
@@ -60,14 +59,6 @@ def draw_attention_costs(model: Model, attention: Sequence[str], longest: int) -
     return draw_curves(lengths, "prompt length (tokens)", charts, log_x=True, log_y=True), caption
 
 
-def attention_share(model: Model, tokens: int) -> float:
-    """The part of a layer's arithmetic, in a prefill, that goes on the scores and on mixing the values."""
-    layer = model.hf.base_model.layers[0]
-    weights = sum(weight.numel() for weight in layer.parameters() if weight.ndim == 2)
-    attention = 2 * tokens * layer.self_attn.q_proj.out_features  # a token meets every key and every value
-    return attention / (attention + weights)
-
-
 def first_layer(model: Model, attention: str) -> Any:
     """A model of its own, so that the switch and the dtype leave the learner's as it was."""
     config = deepcopy(model.config)
@@ -81,11 +72,3 @@ def first_layer(model: Model, attention: str) -> Any:
 def _dtype(model: Model) -> torch.dtype:
     """A GPU's tiled kernels are made for 16 bits."""
     return torch.float16 if model.device.type == "cuda" else model.dtype
-
-
-def _seconds(work: Any, device: torch.device) -> float:
-    synchronize(device)
-    started = time.perf_counter()
-    work()
-    synchronize(device)
-    return time.perf_counter() - started

@@ -1,26 +1,24 @@
 """The work of several runs as a printed table. Unlike times, counts are the same on every machine."""
 
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from collections.abc import Mapping
 from typing import Any
 
 from labkit.errors import unknown
 from labkit.foundation.results.run import Run
 
-COUNTS: Mapping[str, Callable[[Run], float]] = MappingProxyType(
-    {
-        "passes": lambda run: len(run.trace.of("target")),
-        "tokens": lambda run: run.trace.tokens_computed,
-        "pads": lambda run: run.trace.pad_tokens,
-        "wasted": lambda run: run.trace.wasted_tokens,
-        "largest pass": lambda run: max((pass_.tokens_computed for pass_ in run.trace), default=0),
-        "rows at once": lambda run: run.trace.peak_rows,
-        "preemptions": lambda run: run.trace.preemptions,
-        "cache MB": lambda run: run.trace.peak_cache_bytes / 1e6,
-        "drafted": lambda run: run.trace.drafted_tokens,
-        "accepted": lambda run: run.trace.accepted_tokens,
-    }
-)
+COUNTS = {  # the heading of a column, and its name in `Run.record`
+    "passes": "passes",
+    "target passes": "target_passes",
+    "tokens": "tokens_computed",
+    "pads": "pad_tokens",
+    "wasted": "wasted_tokens",
+    "largest pass": "largest_pass",
+    "rows at once": "peak_rows",
+    "preemptions": "preemptions",
+    "cache MB": "peak_cache_bytes",
+    "drafted": "drafted_tokens",
+    "accepted": "accepted_tokens",
+}
 
 
 def print_counts(runs: Mapping[Any, Run], *columns: str) -> None:
@@ -33,7 +31,9 @@ def print_counts(runs: Mapping[Any, Run], *columns: str) -> None:
     for name, run in runs.items():
         same = [] if first.estimated else [f"{run.compare(first).agreeing}/{len(run.texts)}"]
         label = f"{name} (estimated)" if run.estimated else str(name)
-        lines.append([label, *(f"{COUNTS[column](run):,.0f}" for column in columns), *same])
+        record = run.record()
+        counts = (record[COUNTS[column]] / (1e6 if "MB" in column else 1) for column in columns)
+        lines.append([label, *(f"{count:,.0f}" for count in counts), *same])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for label, *cells in lines:
         print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="   ")

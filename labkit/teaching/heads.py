@@ -77,33 +77,6 @@ def notable_heads(layers: list[list[Head]]) -> dict[str, Head]:
     return {name: max(heads, key=lambda head: float(amount(head.weights))) for name, amount in habits.items()}
 
 
-def key_changes(model: Model, text: str, more: str, causal: bool) -> list[float]:
-    """For each layer, how far the keys of `text` move when `more` follows it, in percent of their size."""
-    before, after = read_heads(model, text, causal), read_heads(model, text + more, causal)
-    words = before[0][0].words
-    if after[0][0].words[: len(words)] != words:
-        raise LabkitError(f"{more!r} changes the last token of the text. Begin it with a space.")
-    changes = []
-    for old_heads, new_heads in zip(before, after, strict=True):
-        old = torch.stack([head.keys for head in old_heads])
-        new = torch.stack([head.keys[: len(words)] for head in new_heads])
-        changes.append(100 * float((new - old).norm() / old.norm()))
-    return changes
-
-
-def attend_in_tiles(head: Head, add_tile: Callable[..., Any], tile: int) -> torch.Tensor:
-    """The head's output [tokens, dim], with never more than `tile` scores at hand."""
-    outputs, dim = [], head.keys.shape[-1]
-    for position, query in enumerate(head.queries):
-        peak, total, mixed = torch.tensor(-torch.inf), torch.tensor(0.0), torch.zeros(dim)
-        seen = position + 1  # the mask: later tiles are never even read
-        for keys, values in zip(head.keys[:seen].split(tile), head.values[:seen].split(tile), strict=True):
-            state = add_tile(peak, total, mixed, keys @ query / dim**0.5, values)
-            peak, total, mixed = map(torch.as_tensor, state)
-        outputs.append(mixed / total)
-    return torch.stack(outputs)
-
-
 def _recording_attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, record: Any, **extra: Any
 ) -> tuple[torch.Tensor, None]:

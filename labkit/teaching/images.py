@@ -13,7 +13,7 @@ from labkit.foundation.options import parse
 from labkit.foundation.request.generate import make_engine, run_job
 from labkit.foundation.request.job import Job
 from labkit.foundation.results.run import Run
-from labkit.plots.images import draw_images
+from labkit.plots.charts import draw_images
 from labkit.plots.style import Picture
 from labkit.textbook.loop import Engine
 from labkit.textbook.prefix_tree import share_prefixes

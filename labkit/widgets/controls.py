@@ -1,6 +1,10 @@
 """A control from the values that it may take, and the pieces of text that stand beside controls."""
 
-from collections.abc import Iterable, Mapping
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from html import escape
 from typing import Any
 
@@ -8,6 +12,7 @@ import ipywidgets as ui
 from traitlets import observe
 
 from labkit.errors import LabkitError
+from labkit.foundation.notebook import jupyter_kernel
 
 RED = "#d32f2f"
 
@@ -68,3 +73,48 @@ def as_note(text: str) -> str:
 def as_error(text: str) -> str:
     style = f"line-height:1.35;padding:4px 8px;border-left:4px solid {RED};background:{RED}22;white-space:pre-wrap"
     return f'<div role="alert" style="{style}"><b style="color:{RED}">✗</b> {escape(text)}</div>'
+
+
+def uploaded(upload: ui.FileUpload) -> tuple[str, bytes] | None:
+    """The name and the content of its file."""
+    files = upload.value
+    if isinstance(files, dict):  # ipywidgets 7
+        files = [file | {"name": name} for name, file in files.items()]
+    return (files[-1]["name"], files[-1]["content"]) if files else None
+
+
+DOUBLE_CLICK = 0.5  # seconds
+
+
+class Clicks:
+    """A click from the browser: once for a double click, and where the kernel's interrupt can reach it.
+
+    A busy kernel queues clicks, and hands them over when the work is done. So go by when each was sent.
+    """
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action, self.deaf_until = action, 0.0
+
+    def __call__(self, _: object) -> None:
+        kernel = jupyter_kernel()
+        header = kernel.get_parent().get("header", {}) if kernel else {}
+        if header.get("msg_type") != "comm_msg":  # `button.click()`, from Python
+            self.action()
+            return
+        date = header.get("date")  # by the browser's clock, which may not be ours: only differences count
+        sent = date.timestamp() if isinstance(date, datetime) else time.time()
+        if sent < self.deaf_until:
+            return
+        self.deaf_until, received = float("inf"), time.monotonic()
+        if threading.current_thread() is threading.main_thread():
+            self._act(sent, received)
+        else:  # JupyterLab may send clicks to a subshell, which no interrupt reaches
+            kernel.io_loop.add_callback(self._act, sent, received)
+
+    def _act(self, sent: float, received: float) -> None:
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # an idle kernel ignores it
+        try:
+            self.action()
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            self.deaf_until = sent + max(time.monotonic() - received + 0.02, DOUBLE_CLICK)

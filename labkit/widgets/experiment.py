@@ -4,16 +4,33 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from labkit.data.task import Task
+from labkit.errors import expect
 from labkit.foundation.models.model import Model
 from labkit.foundation.options import Options
 from labkit.foundation.results.run import Run
-from labkit.foundation.typecheck import typed
 from labkit.plots.comparison import DEFAULT, draw_comparison, latest
 from labkit.plots.style import Picture
+from labkit.simulation.simulate import simulate
 from labkit.widgets.controls import control, flow
 from labkit.widgets.panel import View
-from labkit.widgets.pricing import priced, pricing_menu
 from labkit.widgets.progress import Progress
+
+MEASURED = "this machine, measured"
+ESTIMATES = {  # the model, its draft and the device
+    "Llama-3-8B on an A100, estimated": ("llama-3-8b", "llama-3.2-1b", "A100-40GB"),
+    "Llama-2-7B on an A6000, estimated": ("llama-2-7b", "smollm2-135m", "A6000"),
+    "Llama-3-8B on an H100, estimated": ("llama-3-8b", "llama-3.2-1b", "H100"),
+    "SmolLM2-1.7B on a T4, estimated": ("smollm2-1.7b", "smollm2-135m", "T4"),
+}
+
+
+def priced(runs: Mapping[str, Run], choice: str) -> dict[str, Run]:
+    """This machine's times, or the same passes priced for a GPU and a large model."""
+    if choice == MEASURED:
+        return dict(runs)
+    model, draft, hardware = ESTIMATES[choice]
+    return {name: simulate(model, run, hardware=hardware, draft=draft) for name, run in runs.items()}
+
 
 MAX_BARS = 12
 
@@ -21,11 +38,10 @@ MAX_BARS = 12
 class Trial(View):
     """A panel that draws when Run is pressed. `draw(generate, **values)` gets a `generate` that moves the bar."""
 
-    @typed
     def __init__(self, draw: Callable[..., Picture | tuple[Picture, str]], **controls: Any) -> None:
+        expect("draw", draw, Callable)
         super().__init__()
         self.draw, self.progress = draw, Progress()
-        self.bar = self.progress.bar
         self.controls = {name: control(name, values) for name, values in controls.items()}
         actions = flow([self.button("Run", self.carry_out, "primary"), self.progress.box])
         self.box.children = [flow(list(self.controls.values())), actions, self.message, self.image]
@@ -41,7 +57,6 @@ class Experiment(Trial):
     `fixed` holds further options, or is a function from the controls' values to all the options.
     """
 
-    @typed
     def __init__(
         self,
         model: Model,
@@ -51,6 +66,8 @@ class Experiment(Trial):
         fixed: Mapping[str, Any] | Callable[..., dict[str, Any]] | None = None,
         **controls: Any,
     ) -> None:
+        expect("model", model, Model)
+        expect("task", task, Task)
         super().__init__(self._add_run, **controls)
         self.model, self.task, self.charts, self.fixed = model, task, show, fixed or {}
         self.runs, self.count = dict(runs or {}), 0
@@ -58,7 +75,7 @@ class Experiment(Trial):
         for widget in self.controls.values():
             widget.observe(lambda _: self._disable_idle(), "value")
         self._disable_idle()
-        self.pricing = pricing_menu()
+        self.pricing = control("times for", [MEASURED, *ESTIMATES])
         self.pricing.observe(lambda _: self._redraw(), "value")
         self.box.children = [*self.box.children[:-1], self.pricing, self.image]
         self._redraw()

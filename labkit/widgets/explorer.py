@@ -1,23 +1,28 @@
-"""The picture of a pass, with a slider over the passes."""
+"""The picture of a pass, with a slider over the passes: of a run, of a mistake, and of a mistake to be guessed."""
 
+import random
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from math import prod
 from typing import Any
 
 import ipywidgets as ui
 
-from labkit.errors import LabkitError
+from labkit.data import builtin
+from labkit.errors import LabkitError, expect
+from labkit.foundation.models.model import Model
 from labkit.foundation.results.run import Run
 from labkit.plots import draw_pass
 from labkit.plots.passes import MAX_ROWS
 from labkit.plots.style import Picture
-from labkit.teaching.mistakes import Outcome
+from labkit.teaching.mistakes import MISTAKES, Outcome, make_mistake
+from labkit.teaching.variants import with_window
+from labkit.widgets.controls import control, flow
 from labkit.widgets.panel import Panel
 
-Subject = Run | Outcome
+Shown = Run | Outcome
 MAX_RUNS = 16
 
 
@@ -26,7 +31,7 @@ class PassExplorer(Panel):
 
     packed_masks = MAX_ROWS  # how many rows' masks the picture of a packed pass shows at once
 
-    def __init__(self, source: Run | Callable[..., Subject], start: int = 0, **controls: Any) -> None:
+    def __init__(self, source: Run | Callable[..., Shown], start: int = 0, **controls: Any) -> None:
         if not callable(source) and not hasattr(source, "trace") and not isinstance(source, Outcome):
             raise LabkitError(f"A pass explorer needs a Run, or a function that returns one, not {source!r:.80}.")
         if not hasattr(start, "__index__") or start < 0:
@@ -36,7 +41,7 @@ class PassExplorer(Panel):
         self.slider = ui.IntSlider(start, 0, max(start, 1), description="pass", **look)
         self.row = ui.Dropdown(options=[("any", -1)], description="full mask of row", style=look["style"])
         self.row.layout.width = "auto"
-        self.shown: Subject | None = None
+        self.shown: Shown | None = None
         super().__init__(self._draw, **controls, pass_number=self.slider, row=self.row)
         self._run_ahead({name: [False, True] if isinstance(v, bool) else v for name, v in controls.items()})
 
@@ -72,3 +77,75 @@ class PassExplorer(Panel):
             f"{subject.seconds * 1e3:.0f} ms{', estimated' if subject.estimated else ''}.\nOutput: {texts}"
         )
         return draw_pass(subject, number, row), "\n".join([caption, *subject.notes])
+
+
+class MistakePanel(PassExplorer):
+    """`source(**values)` makes a mistake. The panel opens on the first pass that has a wrong cell."""
+
+    def arrive(self, subject: Outcome) -> None:
+        self.slider.value = subject.first_wrong_pass or 0
+
+    def picture(self, subject: Outcome, number: int, row: int | None) -> tuple[Picture, str]:
+        return draw_pass(subject.run, number, row, subject.foreign), f"{subject.mistake.explanation}\n\n{subject}"
+
+
+class FindTheBug(MistakePanel):
+    """Only mistakes that a picture can reveal are in the game. Each comes once before any comes again."""
+
+    def __init__(self, model: Model, seed: int | None = None) -> None:
+        expect("model", model, Model)
+        self.model, self.random, self.revealed = model, random.Random(seed), False
+        self.windowed = cache(lambda: with_window(model, 8))
+        self.names = [name for name in MISTAKES if name not in ("unprocessed_bonus", "stop_together")]
+        self.deck = self.random.sample(self.names, len(self.names))
+        self.secret, self.verdict = self.deck.pop(), ""
+        self.guess = control("your guess", {MISTAKES[name].title: name for name in self.names})
+        super().__init__(self._hide)
+        check = self.button("Check", self.check, "primary")
+        actions = [self.guess, check, self.button("Show me", self.give_up), self.button("Another bug", self.deal)]
+        self.box.children = [flow(actions), *self.box.children]
+
+    def check(self) -> None:
+        if self.guess.value == self.secret:
+            self._reveal("Right.")
+        else:
+            self.verdict = (
+                "Not that one. Go through the passes: is each position right, and each column that may be seen?"
+            )
+            self.refresh()
+
+    def give_up(self) -> None:
+        self._reveal(f"It was: {MISTAKES[self.secret].title}.")
+
+    def _reveal(self, verdict: str) -> None:
+        self.revealed, self.verdict = True, f"{verdict} The wrong cells are now outlined."
+        if isinstance(self.shown, Outcome):
+            self.slider.value = self.shown.first_wrong_pass or 0
+        self.refresh()
+
+    def deal(self) -> None:
+        if not self.deck:  # the last one goes to the bottom, so that it does not come twice running
+            others = [name for name in self.names if name != self.secret]
+            self.deck = [self.secret, *self.random.sample(others, len(others))]
+        self.secret = self.deck.pop()
+        self.revealed, self.verdict = False, ""
+        self.subject.cache_clear()
+        self.refresh()
+
+    def arrive(self, subject: Outcome) -> None:
+        self.slider.value = int(subject.run.trace[0].kind == "prefix")
+
+    def picture(self, subject: Outcome, number: int, row: int | None) -> tuple[Picture, str]:
+        verdict = f"Bug {len(self.names) - len(self.deck)} of {len(self.names)}. {self.verdict}"
+        if self.revealed:
+            picture, caption = super().picture(subject, number, row)
+            return picture, f"{verdict}\n{caption}"
+        clues = f"Got:      {subject.run.texts}\nExpected: {subject.reference.texts}"
+        return draw_pass(subject.run, number, row, subject.foreign, mark=False), f"{verdict}\n{clues}"
+
+    def _hide(self) -> Outcome:
+        model = self.windowed() if self.secret == "gap_under_window" else self.model
+        options: dict[str, Any] = {"max_new_tokens": 4}
+        if self.secret == "stale_drafts":
+            options |= {"draft": lambda tokens, k: tokens[1 : k + 1], "draft_tokens": 2}
+        return make_mistake(self.secret, model, builtin.tiny_prompts(prefix=True), **options)

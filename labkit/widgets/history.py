@@ -1,17 +1,21 @@
-"""The playground's runs: what each is called, what it is compared with, and its lines in the tables."""
+"""The playground's runs: what each is called, what it is compared with, and its lines in the two tables."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from html import escape
 from typing import Any
 
 from labkit.data.task import Task
+from labkit.foundation.notebook import folded, literal, table
 from labkit.foundation.results.run import Run
 from labkit.plots.comparison import figures
-from labkit.widgets.prompt_picker import Picked
+from labkit.widgets.controls import RED
+from labkit.widgets.pickers import Picked
 from labkit.widgets.switchboard import in_words
 
 
 @dataclass(frozen=True)
-class Entry:
+class ChartedRun:
     number: int
     name: str
     run: Run
@@ -20,7 +24,7 @@ class Entry:
     model: str  # its name or folder
     code: str
     figures: dict[str, Any]
-    reference: "Entry | None"
+    reference: "ChartedRun | None"
 
     def record(self, is_reference: bool) -> dict[str, Any]:
         run, found = self.run, self.figures
@@ -29,15 +33,15 @@ class Entry:
         agreement = f"{comparison.agreeing} of {len(run.texts)}" if comparison else uncompared
         return {
             "run": self.name,
-            "model": run.environment["model"],
-            "dtype": run.environment["dtype"],
+            "model": found["model"],
+            "dtype": found["dtype"],
             "data": self.picked.label,
             "settings": in_words(self.options),
             "layout": run.layout,
             "seconds": round(run.seconds, 3),
-            "first token (s)": round(found["first_token"], 3),
-            "tokens/s": round(found["throughput"], 1),
-            "cache (MB)": round(found["memory"], 1),
+            "first token (s)": round(found["first_token_seconds"] or 0, 3),
+            "tokens/s": round(found["tokens_per_second"], 1),
+            "cache (MB)": round(found["cache_megabytes"], 1),
             "accuracy": str(found["accuracy"] or ""),
             "agreement": agreement + (", on their common length" if comparison and comparison.shortened else ""),
             "compared with": self.reference.name if self.reference else "",
@@ -61,12 +65,12 @@ class Entry:
         ]
 
 
-class History(list[Entry]):
+class History(list[ChartedRun]):
     def records(self) -> list[dict[str, Any]]:
         references = {entry.reference.number for entry in self if entry.reference}
         return [entry.record(entry.number in references) for entry in self]
 
-    def add(self, run: Run, picked: Picked, changed: dict[str, Any], model: str, code: str) -> Entry:
+    def add(self, run: Run, picked: Picked, changed: dict[str, Any], model: str, code: str) -> ChartedRun:
         """It is named after its changed switches, and whatever else sets it apart from the first run."""
         words = []
         if self:
@@ -82,10 +86,63 @@ class History(list[Entry]):
         name = f"{number}. {', '.join([*words, in_words(changed) or 'defaults'])}"
         found = figures(run, picked.task, [entry.run for entry in self])
         reference = next((entry for entry in self if entry.run is found["reference"]), None)
-        self.append(Entry(number, name, run, picked, picked.task.options | changed, model, code, found, reference))
+        self.append(ChartedRun(number, name, run, picked, picked.task.options | changed, model, code, found, reference))
         return self[-1]
 
 
 def _verdicts(task: Task, run: Run) -> list[str]:
     words = {True: "right", False: "wrong", None: ""}
     return [words[mark.correct] for mark in task.marks(run)] if task.answers else [""] * len(run.texts)
+
+
+VERDICTS = {"right": "✓ right", "wrong": f'<b style="color:{RED}">✗</b> <b>wrong</b>', "": ""}
+ENDS = {"eos": "", "stop": "", "length": " <i>(cut off)</i>"}
+TAIL = 50  # characters of a prompt that show before it is unfolded
+
+
+def runs_table(history: History) -> str:
+    """The newest comes first, so that it is in view."""
+    header = ("run", "seconds", "first token (s)", "tokens/s", "cache (MB)", "right answers", "same tokens")
+    return scrolling(table(header, map(_run_line, history[::-1], history.records()[::-1])), 150)
+
+
+def _run_line(entry: ChartedRun, record: dict[str, Any]) -> list[str]:
+    accuracy = entry.figures["accuracy"]
+    return [
+        escape(entry.name) + (f' <b title="{escape(record["lossy"])}">(lossy)</b>' if record["lossy"] else ""),
+        *(f"{record[name]:,}" for name in ("seconds", "first token (s)", "tokens/s", "cache (MB)")),
+        f"{accuracy.correct:,} of {accuracy.total:,}" if accuracy else "no answers",
+        record["agreement"] + (f" (against run {entry.reference.number})" if entry.reference else ""),
+    ]
+
+
+def replies_table(entry: ChartedRun) -> str:
+    header = ["row", "prompt", "reply"]
+    header += ["expected", "verdict"] if entry.picked.task.answers else []
+    header += [f"against run {entry.reference.number}"] if entry.reference else []
+    lines = []
+    for row, reply in enumerate(entry.replies()):
+        line = [str(row), _prompt(reply["prompt"]), literal(reply["text"]) + ENDS.get(reply["finish_reason"], "")]
+        if entry.picked.task.answers:
+            line += [literal(reply["expected"]), VERDICTS[reply["verdict"]]]
+        if entry.reference:
+            theirs = literal(entry.reference.run.texts[row])
+            line.append("same" if reply["same tokens"] else f"<b>differs:</b> {theirs}")
+        lines.append(line)
+    return scrolling(table(header, lines), 300)
+
+
+def _prompt(prompt: Any) -> str:
+    """Prompts often begin alike, so a long one is shown by its end."""
+    text = prompt if isinstance(prompt, str) else "\n".join(map(_message, prompt))
+    if len(text) <= TAIL:
+        return literal(text)
+    return folded(literal("…" + text[-TAIL:].replace("\n", "↵")), literal(text, 5000))
+
+
+def _message(message: Any) -> str:
+    return f"{message.get('role')}: {message.get('content')}" if isinstance(message, Mapping) else str(message)
+
+
+def scrolling(content: str, height: int) -> str:
+    return f'<div style="max-height:{height}px;overflow:auto" tabindex="0">{content}</div>'

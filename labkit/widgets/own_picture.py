@@ -10,6 +10,7 @@ from labkit.foundation.models.model import Model
 from labkit.foundation.results.run import Run
 from labkit.plots.style import Picture
 from labkit.teaching.images import MOST_TILES, ask, draw_tiles, with_tiles
+from labkit.widgets.controls import uploaded
 from labkit.widgets.experiment import Trial
 
 
@@ -22,16 +23,8 @@ class OwnPicture(Trial):
         self.upload = ui.FileUpload(accept="image/*", multiple=False)
         self.box.children = [self.upload, *self.box.children]
 
-    def chosen(self) -> tuple[str, Any]:
-        files = self.upload.value
-        if not files:
-            return "The lesson's picture", self.example
-        if isinstance(files, dict):  # ipywidgets 7
-            return next((name, file["content"]) for name, file in files.items())
-        return files[-1]["name"], files[-1]["content"]
-
     def _answer(self, generate: Callable[..., Run], question: str, tiles_across: int) -> tuple[Picture, str]:
-        name, source = self.chosen()
+        name, source = uploaded(self.upload) or ("The lesson's picture", self.example)
         model, image = with_tiles(self.model, tiles_across), read_image(source, name)
         run = generate(model, [ask(image, question)], max_new_tokens=48)
         picture, tiles = draw_tiles(model, image)

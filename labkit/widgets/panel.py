@@ -1,5 +1,6 @@
 """Controls above a picture that follows them."""
 
+import os
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,14 +9,21 @@ from typing import Any
 import ipywidgets as ui
 from IPython.display import display
 
-from labkit.errors import LabkitError
+from labkit.errors import LabkitError, expect
 from labkit.foundation.timing import collector_paused
-from labkit.foundation.typecheck import typed
 from labkit.plots.style import Picture
-from labkit.widgets.clicks import Clicks
-from labkit.widgets.controls import as_error, as_html, control, flow
+from labkit.widgets.controls import Clicks, as_error, as_html, control, flow
 from labkit.widgets.progress import Stopped
-from labkit.widgets.saved import WIDGET_VIEW, SavedPicture
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+# Once its kernel is gone, JupyterLab prints "Error displaying widget" in a panel's place. So a second output holds the
+# last picture, and this style shows it in place of the first when that holds no widget. Anywhere else it stays hidden.
+SAVED = (
+    "<style>{cell}:has({place}):not(:has({place} > *)) + {cell} .labkit-saved {{display:block !important}}"
+    "{cell}:has(+ {cell} .labkit-saved) {place}:not(:has(*)) {{font-size:0}}</style>"
+    '<div class="labkit-saved" style="display:none">'
+    "<p><i>Run this cell, and those above it, for the controls.</i></p>{image}</div>"
+)
 
 
 class View:
@@ -24,7 +32,8 @@ class View:
     def __init__(self) -> None:
         self.message = ui.HTML()
         self.image = ui.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start", "display": "none"})
-        self.box, self.saved = ui.VBox(), SavedPicture()
+        self.box = ui.VBox()
+        self.saved: Any = None  # the output that holds the last picture
         self.controls: dict[str, Any] = {}
         self.buttons: dict[str, ui.Button] = {}
         self.failure: Exception | None = None  # a bug in a callback, as opposed to a refusal
@@ -41,7 +50,8 @@ class View:
             self.image.value = picture.png()
         self.image.layout.display = "none" if picture is None else "block"
         self.message.value = as_html(str(text)) if text else ""
-        self.saved.update(self._png())
+        if self.saved:
+            self.saved.update(self._saved(), raw=True)
 
     def present(self, result: Picture | tuple[Picture, str]) -> None:
         self.show(*result) if isinstance(result, tuple) else self.show(result)
@@ -85,24 +95,31 @@ class View:
                 raise
             self.refusal = str(error)
 
-    def _png(self) -> bytes:
-        return b"" if self.image.layout.display == "none" else bytes(self.image.value)
+    def _png(self) -> str:
+        return "" if self.image.layout.display == "none" else b64encode(self.image.value).decode()
+
+    def _saved(self) -> dict[str, str]:
+        image = self._png() and f'<img alt="The last picture" src="data:image/png;base64,{self._png()}">'
+        return {
+            "text/html": SAVED.format(cell=".jp-OutputArea-child", place=".jp-OutputArea-output.lm-Panel", image=image)
+        }
 
     def _ipython_display_(self) -> None:
         """The live widget, with its present picture for readers who have no kernel, as on GitHub."""
         bundle = {"text/plain": f"<{type(self).__name__}: run this cell for its controls>"}
         if png := self._png():
-            bundle["image/png"] = b64encode(png).decode()
+            bundle["image/png"] = png
         view = {"version_major": 2, "version_minor": 0, "model_id": self.box.model_id}
         display(bundle | {WIDGET_VIEW: view}, raw=True)
-        self.saved.display(png)
+        if "JPY_SESSION_NAME" in os.environ:  # a Jupyter server started this kernel, so someone is looking
+            self.saved = display(self._saved(), raw=True, display_id=True)
 
 
 class Panel(View):
     """`draw(**values)` returns a picture, or a picture and a caption. Each keyword makes a `control`."""
 
-    @typed
     def __init__(self, draw: Callable[..., Picture | tuple[Picture, str]], **controls: Any) -> None:
+        expect("draw", draw, Callable)
         super().__init__()
         self.draw, self.drawing = draw, False
         self.controls = {name: control(name, values) for name, values in controls.items()}

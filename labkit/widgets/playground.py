@@ -8,22 +8,19 @@ from typing import Any
 import ipywidgets as ui
 
 from labkit.data.export import write_csv
-from labkit.data.task import Task
-from labkit.errors import LabkitError
+from labkit.errors import LabkitError, expect
 from labkit.foundation.models.model import Model
+from labkit.foundation.notebook import download
 from labkit.foundation.results.run import Run
-from labkit.foundation.typecheck import typed
 from labkit.plots.comparison import draw_comparison, latest
 from labkit.widgets.controls import as_error, as_html, as_note, control, flow, tabs
 from labkit.widgets.experiment import MAX_BARS
 from labkit.widgets.explorer import PassExplorer
-from labkit.widgets.history import History
-from labkit.widgets.model_picker import ModelPicker, loading_code
+from labkit.widgets.history import History, replies_table, runs_table, scrolling
 from labkit.widgets.panel import View
+from labkit.widgets.pickers import ModelPicker, PromptPicker, loading_code
 from labkit.widgets.progress import Progress
-from labkit.widgets.prompt_picker import PromptPicker
 from labkit.widgets.switchboard import Switchboard
-from labkit.widgets.tables import download, replies_table, runs_table, scrolling
 
 CHARTS = ("time", "throughput", "memory", "agreement")
 RUNS, REPLIES, PASSES, PYTHON = "Runs", "Replies", "Passes", "In Python"
@@ -32,36 +29,35 @@ RUNS, REPLIES, PASSES, PYTHON = "Runs", "Replies", "Passes", "In Python"
 class Playground(View):
     """From the top: what to run, the switches, the button, and one view of the results at a time."""
 
-    @typed
     def __init__(self, model: Model) -> None:
+        expect("model", model, Model)
         super().__init__()
         self.history, self.progress = History(), Progress(expected=1)
         self.models, self.picker = ModelPicker(model, self.progress.say), PromptPicker()
         self.board = Switchboard(self._check_switches)
-        self.model_name, self.draft_name, self.bar = self.models.name, self.models.draft_name, self.progress.bar
         self.controls = self.picker.controls | self.board.controls | {"dtype": self.models.dtype}
-        self.status, self.links = ui.HTML(), ui.HTML()
-        self.table, self.replies, self.snippet, self.inspection = ui.HTML(), ui.HTML(), ui.HTML(), ui.VBox()
+        self.status, self.links, self.text = ui.HTML(), ui.HTML(), ui.HTML()
+        self.table = ui.HTML(as_note("Press Run. The results appear here."))
         self.view, self.results = tabs([RUNS, REPLIES, PASSES, PYTHON]), ui.VBox()
         self.chosen = control("of run", {"(none yet)": None})
         self.blamed: ui.HTML | None = None  # where the next error is shown
-        self._explorer: PassExplorer | None = None
-        self.model_name.layout.width = "315px"
+        self.explorer: PassExplorer | None = None  # it is made when it is first asked for
+        self.models.name.layout.width = "315px"
         loading = self.button("Load", self.load_model)
         loading.layout.margin = "2px 18px 2px -14px"
         self.box.children = [
-            flow([self.model_name, loading, self.models.dtype, self.picker.source, self.picker.rows]),
+            flow([self.models.name, loading, self.models.dtype, self.picker.source, self.picker.rows]),
             self.models.error,
             self.picker.box,
             self.board.box,
-            self.draft_name,
+            self.models.draft_name,
             self.status,
             flow([self.button("Run", self.add_run, "primary"), self.progress.box]),
             self.message,
             flow([self.view, self.chosen, self.links]),
             self.results,
         ]
-        for widget in (self.model_name, self.models.dtype):
+        for widget in (self.models.name, self.models.dtype):
             widget.observe(lambda _: self._check_switches(), "value")
         for widget in (self.view, self.chosen):
             widget.observe(lambda _: self._show_view(), "value")
@@ -69,46 +65,13 @@ class Playground(View):
         self._show_view()
 
     @property
-    def model(self) -> Model | None:
-        """None after a model has failed to load, since the one before it was freed first."""
-        return self.models.model
-
-    @model.setter
-    def model(self, model: Model) -> None:
-        self.models.adopt(model)
-
-    @property
-    def drafts(self) -> dict[str, Model]:
-        return self.models.drafts
-
-    @property
     def runs(self) -> dict[str, Run]:
         return {entry.name: entry.run for entry in self.history}
-
-    @property
-    def tasks(self) -> dict[str, Task]:
-        return {entry.name: entry.picked.task for entry in self.history}
 
     @property
     def records(self) -> list[dict[str, Any]]:
         """One for each run, for `pandas.DataFrame`."""
         return self.history.records()
-
-    @property
-    def code(self) -> str:
-        """Python that makes the last run again."""
-        return self.history[-1].code if self.history else ""
-
-    @property
-    def explorer(self) -> PassExplorer | None:
-        """Of the chosen run. It is drawn only when it is asked for."""
-        if self.history and self._explorer is None:
-            self._explorer = PassExplorer(lambda: self.history[self.chosen.value].run)
-            self.inspection.children = [self._explorer.box]
-        if self._explorer and self._explorer.shown is not self.history[self.chosen.value].run:
-            self._explorer.subject.cache_clear()
-            self._explorer.refresh()
-        return self._explorer
 
     def csv(self) -> str:
         """The table of runs."""
@@ -141,7 +104,7 @@ class Playground(View):
             run = self.progress.generate(model, picked.task.prompts, **options)
             self.history.add(run, picked, changed, self.models.loaded[0], _code(picked.code, model, options))
             self.progress.say("Drawing.")
-            self._show_runs(self.history[-1].name)
+            self._show_runs()
 
     def complain(self, text: str) -> None:
         (self.blamed or self.message).value = as_error(text)
@@ -159,21 +122,22 @@ class Playground(View):
             raise
 
     def _check_switches(self) -> None:
-        refusal = self.board.update(self.model if self.models.wanted == self.models.loaded else None)
+        refusal = self.board.update(self.models.model if self.models.wanted == self.models.loaded else None)
         self.buttons["Run"].disabled = bool(refusal)
         self.status.value = as_error(f"Cannot run: {refusal}") if refusal else ""
-        self.draft_name.layout.display = None if self.board.controls["draft"].value == "model" else "none"
+        self.models.draft_name.layout.display = None if self.board.controls["draft"].value == "model" else "none"
         if self.refusal:  # it was about the settings before this change
             self.refusal, self.message.value, self.models.error.value = None, "", ""
 
-    def _show_runs(self, newest: str) -> None:
+    def _show_runs(self) -> None:
         entry = self.history[-1]
         self.table.value = runs_table(self.history)
-        self.show(draw_comparison(latest(self.runs, MAX_BARS), self.tasks, CHARTS))
+        tasks = {each.name: each.picked.task for each in self.history}
+        self.show(draw_comparison(latest(self.runs, MAX_BARS), tasks, CHARTS))
         lossy = [f"Lossy: {reason}." for reason in entry.run.lossy]
         self.message.value = as_note("\n".join([entry.picked.description, *lossy, *entry.run.notes]))
-        self.links.value = download("runs.csv", self.csv()) + " · " + download("outputs.csv", self.outputs_csv())
-        self.snippet.value = scrolling(as_html(entry.code), 300)
+        files = {"runs.csv": self.csv(), "outputs.csv": self.outputs_csv()}
+        self.links.value = " · ".join(download(name, text.encode("utf-8-sig")) for name, text in files.items())
         # The newest is first, which is where a menu lands when its entries change.
         self.chosen.options = [(each.name, each.number - 1) for each in reversed(self.history)]
         self.chosen.value = entry.number - 1
@@ -184,18 +148,18 @@ class Playground(View):
         self.chosen.layout.display = None if self.history and view != RUNS else "none"
         self.links.layout.display = None if view == RUNS else "none"
         if not self.history or self.chosen.value is None:
-            self.table.value = self.table.value or as_note("Press Run. The results appear here.")
             self.results.children = [self.table]
-        elif view == RUNS:
+            return
+        entry = self.history[self.chosen.value]
+        if view == RUNS:
             self.results.children = [self.table, self.image]
-        elif view == REPLIES:
-            self.replies.value = replies_table(self.history[self.chosen.value])
-            self.results.children = [self.replies]
-        elif view == PYTHON:
-            self.snippet.value = scrolling(as_html(self.history[self.chosen.value].code), 300)
-            self.results.children = [self.snippet]
-        elif self.explorer:
-            self.results.children = [self.inspection]
+        elif view == PASSES:
+            if not self.explorer or self.explorer.shown is not entry.run:
+                self.explorer = PassExplorer(entry.run)
+            self.results.children = [self.explorer.box]
+        else:
+            self.text.value = replies_table(entry) if view == REPLIES else scrolling(as_html(entry.code), 300)
+            self.results.children = [self.text]
 
 
 def _code(task_code: str, model: Model, options: dict[str, Any]) -> str:

@@ -8,9 +8,11 @@ from labkit import LabkitError, plots
 from labkit.exercises import CATALOGUE
 from labkit.simulation.shapes import find_shape
 from labkit.teaching import attention_costs, heads
+from tests.support.lessons import defined_in
 from tests.support.tiny import talking
 
 TEXT = "a cat sat"
+LESSON = "14_attention.ipynb"
 
 
 @pytest.fixture(scope="module")
@@ -36,17 +38,19 @@ def test_a_text_that_cannot_be_drawn_is_refused(model, text):
 
 
 def test_keys_stay_only_under_the_causal_mask(model):
-    assert max(heads.key_changes(model, TEXT, " down", causal=True)) < 0.001
-    first, second = heads.key_changes(model, TEXT, " down", causal=False)
+    key_changes = defined_in(LESSON, "key_changes", model=model, heads=heads, torch=torch)
+    assert max(key_changes(TEXT, " down", causal=True)) < 0.001
+    first, second = key_changes(TEXT, " down", causal=False)
     assert first < 0.001 and second > 1
 
 
 @pytest.mark.parametrize("tile", [1, 2, 4, 16])
 def test_tiles_are_exact(model, tile):
+    attend_in_tiles = defined_in(LESSON, "attend_in_tiles", torch=torch)
     for head in heads.read_heads(model, TEXT)[1]:
-        torch.testing.assert_close(heads.attend_in_tiles(head, CATALOGUE["add_tile"].solution, tile), head.output)
+        torch.testing.assert_close(attend_in_tiles(head, CATALOGUE["add_tile"].solution, tile), head.output)
     assert not torch.allclose(
-        heads.attend_in_tiles(head, CATALOGUE["add_tile"].mistakes[0].function, 1), head.output, atol=0.001
+        attend_in_tiles(head, CATALOGUE["add_tile"].mistakes[0].function, 1), head.output, atol=0.001
     )
 
 
@@ -65,7 +69,7 @@ def test_the_share_of_attention_is_that_of_the_operations_which_run(model):
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         attention_costs.first_layer(model, "eager")(inputs_embeds=torch.ones(1, 100, 32), use_cache=False)
     counted = counter.get_flop_counts()["Global"][torch.ops.aten.bmm] / counter.get_total_flops()
-    assert attention_costs.attention_share(model, 100) == pytest.approx(counted, rel=0.001)
+    assert defined_in(LESSON, "attention_share", model=model)(100) == pytest.approx(counted, rel=0.001)
 
 
 def test_what_cannot_run_is_refused_and_not_offered(model):

@@ -8,8 +8,8 @@ import pytest
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
-from labkit.teaching.notebooks import notebook_paths
-from labkit.widgets.clicks import DOUBLE_CLICK
+from labkit.foundation.files import notebook_paths
+from labkit.widgets.controls import DOUBLE_CLICK
 from tests.support.browser import CHROMIUM, PATIENCE, jupyterlab, open_notebook, run_all
 
 pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")]

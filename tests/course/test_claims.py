@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from labkit.teaching.notebooks import notebook_paths
+from labkit.foundation.files import notebook_paths
 
 
 def printed(lesson):

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 import labkit
-from labkit.cli.races.images import image_questions
+from labkit.cli.races.images import images
 from labkit.cli.races.inputs import Inputs
 from labkit.foundation.models.names import IMAGE_MODEL
 from labkit.teaching.images import ask, draw_tiles, share_by_ids_alone, with_tiles
@@ -33,7 +33,7 @@ def test_sharing_by_ids_alone_answers_about_the_other_image():
 
 def test_the_benchmark_gives_generates_tokens_for_an_eighth_of_the_encoding():
     model, tiles = seeing("idefics3"), []
-    (race,) = image_questions(Inputs(loaded={IMAGE_MODEL: model}))
+    (race,) = images(Inputs(loaded={IMAGE_MODEL: model}))
     with model.hf.model.connector.register_forward_hook(lambda module, inputs, output: tiles.append(len(output))):
         race.run(0)
     assert race.agrees and not any(contender.problem for contender in race.contenders)

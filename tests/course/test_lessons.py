@@ -17,11 +17,11 @@ import labkit
 from labkit import exercises, simulation, widgets
 from labkit.bench import machine
 from labkit.data import builtin
+from labkit.foundation.files import notebook_paths
 from labkit.foundation.kernels import choice as kernels
 from labkit.foundation.models import hub, loading, names
 from labkit.foundation.models.placing import pick_dtype
 from labkit.teaching import course
-from labkit.teaching.notebooks import notebook_paths
 from labkit.widgets.panel import View
 from tests.support.driving import drive, press_run
 from tests.support.tiny import build

@@ -6,7 +6,7 @@ import torch
 import labkit
 from labkit import plots
 from labkit.data.task import Task
-from labkit.plots.audit import audit
+from labkit.plots.passes import audit
 from labkit.teaching.mistakes import make_mistake
 from labkit.teaching.variants import with_window
 from tests.support.tiny import alone, ids, tiny, with_prefix

@@ -13,8 +13,8 @@ import labkit
 from labkit import widgets
 from labkit.foundation.options import Options
 from labkit.plots.style import Picture
-from labkit.widgets import model_picker, playground
-from labkit.widgets.switches import GROUPS, PRESETS
+from labkit.widgets import pickers, playground
+from labkit.widgets.switchboard import GROUPS, PRESETS
 from tests.support.driving import NASTY, drive, settings_of
 from tests.support.tiny import byte_tokenizer, talking
 
@@ -40,7 +40,7 @@ def charted(monkeypatch):
 @pytest.fixture
 def ground(folders, charted):
     panel = widgets.Playground(labkit.load(folders / "m"))
-    panel.draft_name.value, panel.picker.source.value = str(folders / "m"), "typed"
+    panel.models.draft_name.value, panel.picker.source.value = str(folders / "m"), "typed"
     panel.controls["max_new_tokens"].value = 5
     return panel
 
@@ -126,9 +126,9 @@ def test_errors_stand_beside_their_cause(ground):
     assert "Raise cache_capacity" in press(ground) and marked() == {"cache_capacity"}
     ground.controls["cache_capacity"].value, ground.picker.typed.value = None, " "
     assert press(ground) in ground.picker.error.value and not marked() and not ground.message.value
-    ground.picker.typed.value, name, ground.model_name.value = "a", ground.model_name.value, "/no/such/folder"
+    ground.picker.typed.value, name, ground.models.name.value = "a", ground.models.name.value, "/no/such/folder"
     assert "Found no model" in press(ground) and "Found no model" in ground.models.error.value
-    ground.model_name.value = name
+    ground.models.name.value = name
     assert press(ground) is None and not ground.models.error.value + ground.picker.error.value
 
 
@@ -146,12 +146,12 @@ def test_every_change_is_named_and_rows_compare_on_their_common_length(ground):
 
 def test_run_takes_the_named_model_after_freeing_the_old_one(ground, folders, monkeypatch):
     press(ground)
-    old, alive = weakref.ref(ground.model.hf), []
-    monkeypatch.setattr(model_picker, "load", lambda *a, **k: (alive.append(old()), labkit.load(*a, **k))[1])
-    ground.model_name.value = str(folders / "other")
+    old, alive = weakref.ref(ground.models.model.hf), []
+    monkeypatch.setattr(pickers, "load", lambda *a, **k: (alive.append(old()), labkit.load(*a, **k))[1])
+    ground.models.name.value = str(folders / "other")
     press(ground)
     assert [record["agreement"] for record in ground.records] == ["not compared"] * 2
-    old, ground.controls["dtype"].value = weakref.ref(ground.model.hf), "bfloat16"
+    old, ground.controls["dtype"].value = weakref.ref(ground.models.model.hf), "bfloat16"
     press(ground)
     assert alive == [None, None]
     assert [(r["run"].removesuffix(", max_new_tokens=5"), r["compared with"][:1]) for r in ground.records[1:]] == [
@@ -165,9 +165,9 @@ def test_a_model_without_a_name_is_never_lost(charted):
     panel = widgets.Playground(talking())
     panel.picker.source.value, panel.controls["dtype"].value = "typed", "float16"
     assert "Hub name" in press(panel)
-    panel.controls["dtype"].value, panel.model_name.value = "float32", "/no/such/folder"
+    panel.controls["dtype"].value, panel.models.name.value = "float32", "/no/such/folder"
     assert "Found no model" in press(panel)
-    panel.model_name.value = ""
+    panel.models.name.value = ""
     assert press(panel) is None
 
 
@@ -202,7 +202,7 @@ def test_the_python_makes_a_sampled_run_again_from_anywhere(ground, tmp_path, mo
     assert press(ground) is None
     monkeypatch.chdir(tmp_path.parent)
     names = {}
-    exec(ground.code, names)
+    exec(ground.history[-1].code, names)
     assert (names["run"].token_ids, names["run"].settings) == (last(ground).token_ids, last(ground).settings)
     assert ("the first 2 of 10" in ground.message.value) == (source in ("upload", "path"))
     assert ("the first 2 of 10" in ground.records[0]["data"]) == (source in ("upload", "path"))
@@ -217,9 +217,9 @@ def test_every_row_shows_its_prompt_reply_answer_and_verdict(ground):
     object.__setattr__(entry.picked.task, "answers", ["7", "<script>", "", "7"])
     assert [reply["verdict"] for reply in entry.replies()] == ["right", "wrong", "", "wrong"]
     ground.view.value = "Replies"
-    shown = ground.replies.value
+    shown = ground.text.value
     assert shown.count("<b>wrong</b>") == 2 and shown.count("&lt;script&gt;") == 3 and NASTY[2] in shown
-    assert "<script>" not in shown + ground.message.value + ground.snippet.value + ground.table.value
+    assert "<script>" not in shown + ground.message.value + ground.text.value + ground.table.value
 
 
 def test_the_passes_of_any_run_can_be_seen(ground):
@@ -227,7 +227,7 @@ def test_the_passes_of_any_run_can_be_seen(ground):
     press(ground)
     ground.controls["layout"].value = "padded"
     press(ground)
-    assert ground.inspection in ground.results.children and ground.explorer.shown is last(ground)
+    assert ground.explorer.box in ground.results.children and ground.explorer.shown is last(ground)
     ground.chosen.value = 0
     assert ground.explorer.shown.layout == "packed" and drive(ground.explorer) == []
 
@@ -243,4 +243,4 @@ def test_uploads_and_paths_are_read_with_flags(ground, tmp_path):
     (tmp_path / "a.csv").write_bytes(content)
     ground.picker.source.value, ground.picker.path.value = "a path or a Hub data set", str(tmp_path / "a.csv")
     assert press(ground) is None
-    assert [(task.prompts, task.answers) for task in ground.tasks.values()] == [(["007"], ["1.5"])] * 2
+    assert [(e.picked.task.prompts, e.picked.task.answers) for e in ground.history] == [(["007"], ["1.5"])] * 2

@@ -93,7 +93,7 @@ def visit():
     from huggingface_hub import constants, get_session
 
     import labkit
-    from labkit.data.reading.hub import _look_up
+    from labkit.data.sources import _look_up
     from labkit.foundation.models import hub
 
     pauses = []

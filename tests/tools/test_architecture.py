@@ -1,6 +1,7 @@
 """The shape that docs/architecture.md promises."""
 
 import ast
+import re
 import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -56,7 +57,7 @@ def test_no_text_file_is_read_or_written_in_the_systems_encoding():
     assert not unnamed
 
 
-def test_a_decode_step_runs_through_the_six_files_that_the_textbook_names(monkeypatch):
+def test_a_decode_step_runs_through_the_files_that_the_textbook_names(monkeypatch):
     step, files = Engine.step, set()
 
     def traced(self):
@@ -70,4 +71,4 @@ def test_a_decode_step_runs_through_the_six_files_that_the_textbook_names(monkey
     labkit.generate(tiny(), with_prefix(8, 2, 5), max_new_tokens=6)
     textbook = ROOT / "labkit" / "textbook"
     names = {path.relative_to(textbook).as_posix() for path in files if textbook in path.parents}
-    assert len(names) == 6 and all(f"    {name} " in labkit.textbook.__doc__ for name in names)
+    assert names == set(re.findall(r"^ +(\S+\.py) ", labkit.textbook.__doc__, re.MULTILINE))

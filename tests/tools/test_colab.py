@@ -14,10 +14,9 @@ from IPython.core.inputtransformer2 import TransformerManager
 from packaging.requirements import Requirement
 
 import labkit
-from labkit.cli import colab
+from labkit.cli import colab, lab
 from labkit.cli.main import main
-from labkit.teaching import notebooks
-from labkit.teaching.notebooks import notebook_paths
+from labkit.foundation.files import notebook_paths
 from tests.conftest import ROOT, needs_pip
 from tests.support.tiny import tiny
 
@@ -38,7 +37,7 @@ def clone(here, monkeypatch):
     """A clone of its own, since the badges edit the lessons."""
     shutil.copytree(ROOT / "notebooks", here / "notebooks", copy_function=shutil.copyfile)  # Wine cannot do copy2
     (here / ".git").mkdir()
-    for module in (colab, notebooks):
+    for module in (colab, lab):
         monkeypatch.setattr(module, "notebook_paths", lambda: sorted(here.glob("notebooks/*.ipynb")))
     return here
 

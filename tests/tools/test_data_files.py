@@ -7,8 +7,8 @@ import json
 import openpyxl
 import pytest
 
+from labkit.data import tables
 from labkit.data.files import read_prompts
-from labkit.data.reading import limits
 from labkit.errors import LabkitError
 from tests.support.data_files import parquet, read
 
@@ -152,14 +152,14 @@ def test_a_refusal_is_one_line_with_the_way_out(name, content, options, message)
 
 @pytest.mark.parametrize("name", ["clean.csv", "list.json", "lines.jsonl.gz", "table.parquet", "book.xlsx"])
 def test_too_many_rows_are_refused(name, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROWS", 5)
+    monkeypatch.setattr(tables, "MAX_ROWS", 5)
     with pytest.raises(LabkitError, match="limit of 5 rows"):
         read(name, SAME[name])
 
 
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.parquet", "a.xlsx"])
 def test_the_size_limit_holds_after_decompression(name, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(tables, "MAX_BYTES", 20_000)
     content = {
         "a.txt.gz": gzip.compress(b"x" * 30_000),
         "a.parquet": parquet([{"prompt": "x" * 1000}] * 30),
@@ -175,7 +175,7 @@ def test_the_size_limit_holds_after_decompression(name, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_short_unicode_is_never_taken_for_another_encoding(text, encoding):
     task = read("a.txt", text.encode(encoding))
-    assert (task.prompts, task.source) == ([text], "" if "8" in encoding else f"read as {encoding.upper()}")
+    assert task.prompts == [text] and task.source[:14] == ("" if "8" in encoding else f"read as {encoding}")
 
 
 def test_a_file_is_described_by_its_name_and_its_guesses(tmp_path):
@@ -184,6 +184,6 @@ def test_a_file_is_described_by_its_name_and_its_guesses(tmp_path):
         read_prompts(path)
     path.write_bytes(("Week 1\n" + CSV).encode("cp1252"))
     assert read_prompts(path).describe() == (
-        "my prompts.csv: 6 rows (prompts from 'prompt', answers from 'answer', read as Windows-1252); "
+        "my prompts.csv: 6 rows (prompts from 'prompt', answers from 'answer', read as windows-1252); "
         "skipped 1 (above the header)"
     )

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from labkit.data.export import write_csv
-from labkit.data.scoring import Accuracy, is_correct, read_number
+from labkit.data.scoring import Accuracy, mark, read_number
 from labkit.data.task import Task
 from labkit.errors import LabkitError
 
@@ -76,7 +76,7 @@ def test_an_endless_number_is_no_number():
     ],
 )
 def test_numbers_compare_by_value_and_the_rest_as_text(reply, answer, right):
-    assert is_correct(reply, answer) is right
+    assert mark(reply, answer).correct is right
 
 
 @pytest.mark.parametrize(

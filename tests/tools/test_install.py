@@ -24,5 +24,5 @@ def test_a_wheel_has_the_lessons_the_clips_and_the_kernel(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.stdout.count(str(site)) == 3, done.stderr
     assert {path.name for path in tmp_path.glob("lessons/*.ipynb")} == {p.name for p in ROOT.glob("notebooks/*.ipynb")}
-    for name in ("foundation/kernels/native.c", "teaching/first-release.json"):
-        assert (site / "labkit" / name).read_bytes() == (ROOT / "labkit" / name).read_bytes()
+    source = "labkit/foundation/kernels/native.c"
+    assert (site / source).read_bytes() == (ROOT / source).read_bytes()

@@ -156,7 +156,7 @@ def test_an_estimate_is_marked_wherever_it_goes(tmp_path):
         plots.draw_load,
         plots.draw_rounds,
     )
-    of_many = (plots.draw_comparison, plots.draw_timeline, plots.draw_pass_costs, plots.draw_time_by_model)
+    of_many = (plots.draw_comparison, plots.draw_timeline, plots.draw_time_by_model)
     for picture in [*(draw(run) for draw in of_one), *(draw({"a": run}) for draw in of_many)]:
         assert any("estimated" in text.get_text().lower() for text in picture.findobj(Text))
     real = labkit.generate(tiny(), [ids(4)], max_new_tokens=2)

@@ -1,14 +1,11 @@
 """`labkit lab` after an upgrade: untouched lessons are refreshed, and nothing that a learner made is lost."""
 
 import json
-import shutil
-import subprocess
 
 import pytest
 
+from labkit.cli import lab as command
 from labkit.cli.main import main
-from labkit.teaching import notebooks
-from tests.conftest import ROOT
 
 NAMES = ("01_a.ipynb", "02_b.ipynb", "03_c.ipynb")
 
@@ -28,7 +25,7 @@ def only_run(text):
 @pytest.fixture
 def lab(tmp_path, monkeypatch, capsys):
     """Runs `labkit lab` for a release whose lessons all say `source`, and returns what it printed."""
-    monkeypatch.setattr(notebooks, "notebook_paths", lambda: [tmp_path / name for name in NAMES])
+    monkeypatch.setattr(command, "notebook_paths", lambda: [tmp_path / name for name in NAMES])
 
     def run(source):
         for name in NAMES:
@@ -84,21 +81,14 @@ def test_a_newer_version_that_was_deleted_stays_away_and_a_deleted_lesson_comes_
 @pytest.mark.parametrize("record", ["", "[]", '{"01_a.ipynb": 3}'])
 def test_with_a_damaged_record_nothing_is_overwritten(lab, record):
     lab("old")
-    (lab.folder / notebooks.RECORD).write_text(record, encoding="utf-8")
+    (lab.folder / command.RECORD).write_text(record, encoding="utf-8")
     lab("new")
     assert [(lab.folder / name).read_text(encoding="utf-8") for name in NAMES] == [notebook("old")] * 3
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
-def test_the_first_releases_lessons_are_known_without_a_record(tmp_path):
-    for number, name in enumerate(json.loads(notebooks.UNRECORDED.read_text(encoding="utf-8"))):
-        old = subprocess.run(["git", "show", f"246fd28:notebooks/{name}"], cwd=ROOT, capture_output=True).stdout
-        if not old:
-            pytest.skip("needs the repository's history")
-        (tmp_path / name).write_bytes(old.replace(b"\n", b"\r\n") if number % 2 else old)
-    run = tmp_path / "01_decoding_loop.ipynb"
-    run.write_text(only_run(run.read_bytes()), encoding="utf-8")
-    main(["lab", str(tmp_path), "--copy-only"])
-    shipped = {path.name: path.read_bytes() for path in notebooks.notebook_paths()}
-    assert {path.name: path.read_bytes() for path in tmp_path.glob("*.ipynb")} == shipped
-    assert [path.name for path in (tmp_path / "earlier").iterdir()] == [run.name]
+def test_lessons_that_were_copied_without_a_record_are_kept_beside_the_new_ones(lab):
+    lab("old")
+    (lab.folder / command.RECORD).unlink()
+    lab("new")
+    newer = [name.replace(".", "_newer.") for name in NAMES]
+    assert contents(lab.folder) == dict.fromkeys(NAMES, notebook("old")) | dict.fromkeys(newer, notebook("new"))

@@ -1,7 +1,6 @@
 """What the default draft schedule gains over labkit's own plain decoding, on each kind of task in Spec-Bench."""
 
 import json
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from labkit.foundation.options import parse
 from labkit.foundation.request.generate import make_engine
 from labkit.foundation.request.job import Job, make_job
 from labkit.foundation.results.trace import Trace
+from labkit.foundation.timing import timed
 
 NEW_TOKENS = 256
 KINDS = {  # Spec-Bench's six kinds by their categories, and then the code within the first
@@ -89,9 +89,7 @@ def _in_step(jobs: dict[str, Job], tallies: dict[str, Tally]) -> None:
     engines = {name: make_engine(job) for name, job in jobs.items()}
     while busy := [name for name, engine in engines.items() if engine.scheduler.has_work]:
         name = min(busy, key=lambda name: sum(len(row.output) for row in jobs[name].rows))
-        started = time.perf_counter()
-        engines[name].step()
-        tallies[name].seconds += time.perf_counter() - started
+        tallies[name].seconds += timed(engines[name].step, jobs[name].model.device)[0]
     for name, job in jobs.items():
         tallies[name].token_ids += [row.output for row in job.rows]
         tallies[name].trace += engines[name].target.trace

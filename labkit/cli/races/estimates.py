@@ -1,17 +1,18 @@
 """How good, and how quick, the simulator is. Each study yields the lines of its report."""
 
 import csv
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from labkit.cli.races.inputs import Inputs
 from labkit.data import builtin
 from labkit.errors import LabkitError
 from labkit.foundation.request.generate import generate
+from labkit.foundation.timing import timed
 from labkit.simulation.cost import Cost
 from labkit.simulation.hardware import DEVICES, Hardware
 from labkit.simulation.load import chat_load, read_load
@@ -116,9 +117,8 @@ def simulation(inputs: Inputs) -> Iterator[str]:
     yield f"{load}; llama-3-8b on an A100-40GB"
     for times in (1, 10):
         arrivals = [n * load.arrivals[-1] + arrival for n in range(times) for arrival in load.arrivals]
-        started = time.perf_counter()
-        run = simulate("llama-3-8b", load.lengths * times, arrivals=arrivals)
-        seconds = time.perf_counter() - started
+        work = partial(simulate, "llama-3-8b", load.lengths * times, arrivals=arrivals)
+        seconds, run = timed(work, torch.device("cpu"))
         base = base or seconds
         yield (
             f"  {count * times:,} requests: an estimated {run.seconds:,.0f} s of serving took {seconds:.1f} s, "

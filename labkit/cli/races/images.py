@@ -28,7 +28,7 @@ QUESTIONS = (
 )
 
 
-def image_questions(inputs: Inputs) -> list[Race]:
+def images(inputs: Inputs) -> list[Race]:
     """`generate()` is handed finished tensors. labkit's time includes preparing the image."""
     model = inputs.model(IMAGE_MODEL)
     if not getattr(model.processor, "chat_template", None):

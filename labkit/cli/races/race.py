@@ -1,9 +1,9 @@
 """Timing contenders fairly: tuned first, then interleaved and repeated, with their tokens compared."""
 
 import sys
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 from labkit.bench.machine import measure_roofline
@@ -12,12 +12,13 @@ from labkit.errors import LabkitError
 from labkit.foundation.kernels.choice import TOKEN_COUNTS
 from labkit.foundation.models.model import Model
 from labkit.foundation.results.run import Run
-from labkit.textbook.device import is_out_of_memory, synchronize
+from labkit.foundation.timing import race, timed
+from labkit.textbook.device import is_out_of_memory
 
 Attempt = Callable[[], Tokens | Run]
 
 
-@dataclass
+@dataclass(eq=False)
 class Contender:
     name: str
     settings: Mapping[str, Attempt]  # each is tried once, which also warms it up, and the fastest runs the race
@@ -25,6 +26,12 @@ class Contender:
     seconds: list[float] = field(default_factory=list)
     result: Tokens | Run = field(default_factory=list)
     problem: str = ""
+
+    def attempt(self, setting: str) -> None:
+        print(f"  timing {self.name} {setting}", file=sys.stderr, flush=True)
+        self.result = self.settings[setting]()
+        if isinstance(self.result, Run):
+            whole(self.result)
 
 
 @dataclass
@@ -37,10 +44,9 @@ class Race:
     def run(self, repeats: int) -> None:
         for contender in self.contenders:
             self._tune(contender)
-        runners = [contender for contender in self.contenders if not contender.problem]
-        for repeat in range(repeats):
-            for contender in runners[:: -1 if repeat % 2 else 1]:  # drift in the machine's speed hits all alike
-                contender.seconds.append(self._time(contender, contender.best))
+        runners = {each: partial(each.attempt, each.best) for each in self.contenders if not each.problem}
+        for contender, seconds in race(runners, repeats, self.model.device).items():
+            contender.seconds = seconds
 
     def agreeing(self, contender: Contender) -> int:
         pairs = zip(self._tokens(self.contenders[0]), self._tokens(contender), strict=False)
@@ -79,7 +85,7 @@ class Race:
         timings = {}
         for setting in contender.settings:
             try:
-                timings[setting] = self._time(contender, setting)
+                timings[setting] = timed(partial(contender.attempt, setting), self.model.device)[0]
             except Exception as error:  # a peer that cannot run here is reported, not left out in silence
                 if contender is self.contenders[0] or (isinstance(error, LabkitError) and "memory" not in str(error)):
                     raise
@@ -87,19 +93,14 @@ class Race:
         if timings:
             contender.best, contender.problem = min(timings, key=timings.__getitem__), ""
 
-    def _time(self, contender: Contender, setting: str) -> float:
-        synchronize(self.model.device)
-        started = time.perf_counter()
-        contender.result = contender.settings[setting]()
-        synchronize(self.model.device)
-        seconds = time.perf_counter() - started
-        if isinstance(contender.result, Run) and contender.result.interrupted:
-            raise KeyboardInterrupt
-        print(f"  {seconds:7.2f} s  {contender.name} {setting}", file=sys.stderr, flush=True)
-        return seconds
-
     def _tokens(self, contender: Contender) -> Tokens:
         """Without the EOS and the pads that follow it, which the contenders report in different ways."""
         rows = contender.result.token_ids if isinstance(contender.result, Run) else contender.result
         endings = {self.model.pad_id, *self.model.eos_ids}
         return [row[: max((i + 1 for i, t in enumerate(row) if t not in endings), default=0)] for row in rows]
+
+
+def whole(run: Run) -> Run:
+    if run.interrupted:
+        raise KeyboardInterrupt
+    return run

@@ -1,9 +1,8 @@
-"""Studies of memory, scale, chunks, first runs and compilation. Each yields the lines of its report."""
+"""Studies of padding and prefixes, memory, scale, chunks, first runs and compilation. Each yields its report."""
 
 import gc
 import sys
 import tempfile
-import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,8 +14,11 @@ import psutil
 from labkit.bench.machine import peak_tensor_bytes
 from labkit.cli.races import peers
 from labkit.cli.races.inputs import Inputs
+from labkit.cli.races.race import whole
+from labkit.errors import LabkitError
 from labkit.foundation.request.generate import generate
 from labkit.foundation.results.run import Run
+from labkit.foundation.timing import timed
 
 MB = 1e6
 
@@ -73,15 +75,14 @@ def first_run(inputs: Inputs) -> Iterator[str]:
         "generate()": lambda prompts: peers.generate(model, prompts, len(prompts), **settings),
     }
 
-    def timed(name: str, rows: int, longest: int) -> tuple[float, peers.Tokens]:
-        prompts, started = inputs.random_task(rows, 0, (longest // 2, longest), 8).prompts, time.perf_counter()
-        tokens = contenders[name](prompts)  # lists, so the device has finished
-        return time.perf_counter() - started, tokens
+    def once(name: str, rows: int, longest: int) -> tuple[float, peers.Tokens]:
+        prompts = inputs.random_task(rows, 0, (longest // 2, longest), 8).prompts
+        return timed(partial(contenders[name], prompts), model.device)
 
     seconds, tokens = {}, {}
     for name in contenders:
-        opening = timed(name, 2, 8)[0]
-        first, again = ([timed(name, *shape) for shape in shapes] for _ in range(2))
+        opening = once(name, 2, 8)[0]
+        first, again = ([once(name, *shape) for shape in shapes] for _ in range(2))
         seconds[name], tokens[name] = sum(each for each, _ in first), [own for _, own in first]
         repeat = sum(each for each, _ in again)
         yield f"  {name:11} its first call {opening:.2f} s; four new shapes {seconds[name]:.2f} s, again {repeat:.2f} s"
@@ -129,15 +130,33 @@ def _cost(work: partial[Run]) -> list[float]:
         return [len(trace), trace.tokens_computed, keys, run.seconds, peak, objects, path.stat().st_size]
 
 
-def whole(run: Run) -> Run:
-    if run.interrupted:
-        raise KeyboardInterrupt
-    return run
-
-
 def _peak_process_bytes() -> int:
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+MODES = {
+    "neither": dict(layout="equal_length", share_prefix=False),
+    "padding": dict(layout="padded", share_prefix=False),
+    "prefix": dict(layout="equal_length", share_prefix=True),
+    "both": dict(layout="gap", share_prefix=True),
+}
+
+
+def four_modes(inputs: Inputs) -> Iterator[str]:
+    model, task = inputs.model(), inputs.word_problems().spread(inputs.rows or 300)
+    yield f"{task.describe()}; {model}"
+    yield "  mode      seconds   passes    tokens   same tokens   accuracy"
+    runs: list[Run] = []
+    for name, mode in MODES.items():
+        run = whole(generate(model, task.prompts, **task.options, **mode))
+        runs.append(run)
+        same = f"{run.compare(runs[0]).agreeing}/{len(task)}"
+        work = f"{run.seconds:9.1f}{len(run.trace):9,}{run.trace.tokens_computed:10,}"
+        yield f"  {name:8}{work}{same:>14}   {task.score(run) if task.answers else 'no answers'}"
+    # In 16 bits, rounding alone can change a token.
+    if model.dtype.itemsize >= 4 and any(run.token_ids != runs[0].token_ids for run in runs):
+        raise LabkitError("The modes gave different tokens, which in float32 they must not.")

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from labkit.cli.races import peers
-from labkit.cli.races.images import image_questions
 from labkit.cli.races.inputs import Inputs
 from labkit.cli.races.race import Contender, Race
 from labkit.data import builtin
@@ -164,10 +163,6 @@ def whisper(inputs: Inputs) -> list[Race]:
         Contender("generate(), draft model", _assistants(draft, theirs)),
     ]
     return [Race(f"{len(wave) / SAMPLE_RATE:.0f} s of speech; {model}", model, contenders)]
-
-
-def images(inputs: Inputs) -> list[Race]:
-    return image_questions(inputs)
 
 
 def _assistants(draft: Model, run: Any) -> dict[str, Any]:

@@ -5,9 +5,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from labkit.foundation.results import display, records, storage
-from labkit.foundation.results.compare import Comparison, compare
-from labkit.foundation.results.latency import Latency, summarise
+from labkit.foundation.results import display, figures, storage
+from labkit.foundation.results.figures import Comparison, Latency, compare, summarise
 from labkit.foundation.results.trace import Trace
 
 
@@ -53,15 +52,15 @@ class Run:
 
     def record(self) -> dict[str, Any]:
         """Its totals and settings: one line in the table of a sweep, `DataFrame(run.record() for run in runs)`."""
-        return records.of_run(self)
+        return figures.of_run(self)
 
     def row_records(self) -> list[dict[str, Any]]:
         """One for each prompt, for `pandas.DataFrame`."""
-        return records.of_rows(self)
+        return figures.of_rows(self)
 
     def pass_records(self) -> list[dict[str, Any]]:
         """One for each pass, for `pandas.DataFrame`."""
-        return [records.of_pass(number, pass_, self.estimated) for number, pass_ in enumerate(self.trace)]
+        return [figures.of_pass(number, pass_, self.estimated) for number, pass_ in enumerate(self.trace)]
 
     def token_times(self) -> list[list[float]]:
         """When each row got each of its tokens, in seconds after it arrived."""

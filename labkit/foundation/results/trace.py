@@ -4,8 +4,6 @@ from labkit.textbook.caches.store import SHARED_ROW
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed
 
-__all__ = ["SHARED_ROW", "Feed", "Pass", "Trace"]
-
 
 class Trace(list[Pass]):
     """The passes of a run, in order."""

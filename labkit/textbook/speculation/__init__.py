@@ -5,6 +5,7 @@ is the ordinary step, and reads top to bottom in ../loop.py. This folder holds w
 for:
 
     draft_lengths.py   how many tokens to guess
+    adaptive.py        the same, from the measured time of the passes
     drafters.py        the guesses
     check.py           the rule that keeps or replaces a guess, when tokens are sampled
 """

@@ -1,7 +1,7 @@
 """How many tokens to guess. Each costs the same, but is only used if all before it were right.
 
 The choice changes the time that a run takes, and never its greedy tokens. A third schedule, which
-times the passes, is in foundation/adaptive.py.
+times the passes, is in adaptive.py.
 """
 
 from collections.abc import Callable

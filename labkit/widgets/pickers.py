@@ -1,17 +1,98 @@
-"""Where the playground's prompts come from, and the Python that would read them again."""
+"""The playground's models and prompts, and the Python that would load them again."""
 
+import gc
 import re
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from pprint import pformat
 from typing import Any, NamedTuple
 
 import ipywidgets as ui
+import torch
 
 from labkit.data import builtin
 from labkit.data.files import read_prompts, read_upload
+from labkit.data.tables import FLAG_TYPES
 from labkit.data.task import Task
 from labkit.errors import LabkitError
-from labkit.widgets.controls import control, flow
+from labkit.foundation.models.loading import load
+from labkit.foundation.models.model import Model
+from labkit.foundation.models.names import CPU_MODEL
+from labkit.foundation.models.placing import DTYPES
+from labkit.widgets.controls import control, flow, uploaded
+
+
+class ModelPicker:
+    """The model and the draft model are loaded when they are needed, and never two of a kind at once."""
+
+    def __init__(self, model: Model, say: Callable[[str], None]) -> None:
+        self.say, self.error = say, ui.HTML()
+        self.name, self.draft_name = control("model", ""), control("draft model", CPU_MODEL)
+        self.name.placeholder = "a Hub name or a folder"
+        self.dtype = control("dtype", list(dict.fromkeys([*DTYPES, dtype_of(model)])))
+        self.drafts: dict[str, Model] = {}
+        # The caller's own model may have been edited, so it is used again for as long as they keep it.
+        self.model: Model | None = model
+        self.loaded = self.given = str(model.hf.name_or_path), dtype_of(model)
+        self.name.value, self.dtype.value = self.loaded
+        self.given_model = weakref.ref(model)
+        self.irreplaceable = None if self.given[0] else model  # without a name it could not be loaded again
+
+    @property
+    def wanted(self) -> tuple[str, str]:
+        return self.name.value.strip(), self.dtype.value
+
+    def current(self) -> Model:
+        """The one that the controls name."""
+        wanted = self.wanted
+        if self.model is None or wanted != self.loaded:
+            own = self.given_model() if wanted == self.given else None
+            _require_name(own or wanted[0], "model")
+            self.model, self.drafts = None, {}
+            _free()
+            self.model, self.loaded = own or self._load(wanted[0]), wanted
+        return self.model
+
+    def draft(self) -> Model:
+        name = self.draft_name.value.strip()
+        if name not in self.drafts:
+            _require_name(name, "draft model")
+            self.drafts = {}
+            _free()
+            self.drafts = {name: self._load(name)}
+        return self.drafts[name]
+
+    def _load(self, name: str) -> Model:
+        self.say(f"Loading {name}. The first time, it is downloaded.")
+        return load(name, dtype=self.dtype.value)
+
+
+def dtype_of(model: Model) -> str:
+    return str(model.dtype).removeprefix("torch.")
+
+
+def loading_code(model: Model) -> str:
+    """Python that loads it again, from any folder."""
+    name = str(model.hf.name_or_path)
+    if not name:
+        return "model  # your own: it has no name to load it by"
+    place = str(Path(name).resolve()) if Path(name).is_dir() else name
+    return f"labkit.load({place!r}, dtype={dtype_of(model)!r})"
+
+
+def _require_name(name: object, what: str) -> None:
+    if not name:
+        raise LabkitError(f"Type the Hub name or the folder of a {what} first.")
+
+
+def _free() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
 
 BUILT_IN = {"stock questions": "stock_questions", "uneven requests": "uneven_requests", "code edits": "code_edits"}
 TYPED_TOKENS = 16
@@ -64,7 +145,9 @@ class PromptPicker:
             return Task("Typed prompts", prompts, max_new_tokens=TYPED_TOKENS), None
         options = self._reading_options()
         if self.source.value == UPLOADED:
-            return read_upload(*self._uploaded(), **options), None
+            if not (file := uploaded(self.upload)):
+                raise LabkitError("No file is uploaded yet. Press Upload.")
+            return read_upload(*file, **options), None
         name = self.path.value.strip()
         if not name:
             raise LabkitError("Type a file's path, or hf:owner/name, first.")
@@ -77,27 +160,14 @@ class PromptPicker:
         self.extras.children = [*extras[self.source.value], self.chat] if self.source.value in extras else []
         self.error.value = ""
 
-    def _uploaded(self) -> tuple[str, bytes]:
-        files = self.upload.value
-        if not files:
-            raise LabkitError("No file is uploaded yet. Press Upload.")
-        if isinstance(files, dict):  # ipywidgets 7
-            return next((name, file["content"]) for name, file in files.items())
-        return files[-1]["name"], files[-1]["content"]
-
     def _reading_options(self) -> dict[str, Any]:
         """The reader's messages name flags, so this box takes flags."""
         options: dict[str, Any] = {}
         for flag in f" {self.flags.value}".split(" --")[1:]:
             name, value = re.split(r"[ =]|$", flag.strip(), maxsplit=1)
             name, value = name.replace("-", "_"), value.strip().strip("\"'")
-            options[name] = (
-                True
-                if name == "skip_empty"
-                else int(value)
-                if name in ("header_row", "max_megabytes") and value.isdecimal()
-                else value
-            )
+            kind = FLAG_TYPES.get(name)
+            options[name] = kind is bool or (int(value) if kind is int and value.isdecimal() else value)
         if self.flags.value.strip() and not options:
             raise LabkitError("The reading box takes flags, such as --prompt-column question.")
         return options

@@ -1,1 +1,0 @@
-"""From bytes to a `Table`: one module for each format, and one for each way that files differ."""

@@ -1,0 +1,154 @@
+"""A run's figures: as flat dictionaries for `pandas.DataFrame`, as latencies, and against another run."""
+
+from dataclasses import dataclass
+from statistics import mean
+from typing import Any
+
+import numpy as np
+
+from labkit.errors import LabkitError
+from labkit.textbook.passes import Pass
+from labkit.textbook.prefix_tree import common_length
+
+COUNTS = ("tokens_computed", "pad_tokens", "wasted_tokens", "drafted_tokens", "accepted_tokens", "preemptions")
+
+
+def of_run(run: Any) -> dict[str, Any]:
+    """The one table of a run's figures. Charts, printed counts and the playground all read it."""
+    waits = [seconds for seconds in run.first_token_seconds() if seconds is not None]
+    return {
+        **{name: run.environment.get(name) for name in ("model", "dtype", "hardware")},
+        "rows": len(run.texts),
+        "seconds": run.seconds,
+        "tokens_per_second": run.tokens_per_second,
+        "first_token_seconds": mean(waits) if waits else None,
+        "new_tokens": sum(map(len, run.token_ids)),
+        "passes": len(run.trace),  # those of a draft model and an encoder too
+        "target_passes": len(run.trace.of("target")),
+        "largest_pass": max((pass_.tokens_computed for pass_ in run.trace), default=0),
+        **{name: getattr(run.trace, name) for name in (*COUNTS, "peak_rows", "peak_cache_bytes")},
+        "lossy": bool(run.lossy),
+        "estimated": run.estimated,
+        **{name: _hashable(value) for name, value in run.settings.items()},
+    }
+
+
+def of_rows(run: Any) -> list[dict[str, Any]]:
+    return [
+        {
+            "row": row,
+            "text": run.texts[row],
+            "finish_reason": run.finish_reasons[row],
+            "prompt_tokens": len(run.prompt_ids[row]),
+            "new_tokens": len(run.token_ids[row]),
+            "logprob": sum(run.logprobs[row]),
+            "arrival": run.arrivals[row],
+            "first_token_seconds": times[0] if times else None,
+            "last_token_seconds": times[-1] if times else None,
+            "estimated": run.estimated,
+        }
+        for row, times in enumerate(run.token_times())
+    ]
+
+
+def of_pass(number: int, pass_: Pass, estimated: bool) -> dict[str, Any]:
+    return {
+        "pass": number,
+        "kind": pass_.kind,
+        "model": pass_.model,
+        "rows": len(pass_.rows),
+        "tokens_computed": pass_.tokens_computed,
+        "pad_tokens": pass_.pad_tokens,
+        "new_tokens": sum({feed.row: feed.gained for feed in pass_.feeds}.values()),  # a prompt's beams count once
+        "drafted_tokens": sum(len(feed.draft) for feed in pass_.feeds) if pass_.model == "target" else 0,
+        "accepted_tokens": sum(feed.accepted for feed in pass_.feeds),
+        "preemptions": len(pass_.preempted),
+        "cache_tokens": pass_.cache_tokens,
+        "cache_bytes": pass_.cache_bytes,
+        "started": pass_.started,
+        "seconds": pass_.seconds,
+        "estimated": estimated,
+    }
+
+
+def _hashable(value: Any) -> Any:
+    """pandas cannot group or pivot by a list."""
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+@dataclass(frozen=True, repr=False)
+class Latency:
+    """In seconds. The 99th percentile is what the unluckiest one in a hundred exceeds."""
+
+    first_token_median: float
+    first_token_p99: float
+    between_tokens_median: float
+    between_tokens_p99: float
+    tokens_per_second: float
+    requests_per_second: float
+    estimated: bool
+
+    def __repr__(self) -> str:
+        return (
+            f"first token {self.first_token_median * 1e3:,.0f} ms (99%: {self.first_token_p99 * 1e3:,.0f} ms); "
+            f"between tokens {self.between_tokens_median * 1e3:,.0f} ms "
+            f"(99%: {self.between_tokens_p99 * 1e3:,.0f} ms); "
+            f"{self.tokens_per_second:,.0f} tokens a second{' (estimated)' if self.estimated else ''}"
+        )
+
+
+def summarise(token_times: list[list[float]], seconds: float, estimated: bool) -> Latency:
+    served = [times for times in token_times if times]
+    firsts = np.array([times[0] for times in served])
+    gaps = np.concatenate([np.zeros(0), *map(np.diff, served)])
+    first, between = (np.percentile(each, (50, 99)).tolist() if len(each) else [0.0, 0.0] for each in (firsts, gaps))
+    rates = [count / seconds if seconds else 0.0 for count in (sum(map(len, served)), len(served))]
+    return Latency(first[0], first[1], between[0], between[1], rates[0], rates[1], estimated)
+
+
+ROUNDING = 1e-3  # float32 sums taken in another order move a log-probability by less than this
+
+
+@dataclass(frozen=True)
+class Comparison:
+    first_difference: list[int | None]  # per row: the index of the first token that differs
+    drift: float  # the largest change in a chosen token's log-probability, up to and including where rows part
+    shortened: bool = False  # some row agrees only as far as the shorter of the two goes
+
+    @property
+    def agreeing(self) -> int:
+        return self.first_difference.count(None)
+
+    @property
+    def same(self) -> bool:
+        return self.agreeing == len(self.first_difference)
+
+    def __repr__(self) -> str:
+        text = f"{self.agreeing} of {len(self.first_difference)} rows agree"
+        if self.shortened:
+            text += " on their common length"
+        for row, index in enumerate(self.first_difference):
+            if index is not None:
+                text += f"; first difference: row {row}, token {index}"
+                break
+        return f"{text}; drift {f'under {ROUNDING}' if self.drift < ROUNDING else f'{self.drift:.2g}'}"
+
+
+def compare(run: Any, reference: Any, may_end_early: bool = False) -> Comparison:
+    if not hasattr(reference, "token_ids") or not hasattr(reference, "logprobs"):
+        raise LabkitError(f"A run can only be compared with another Run, not with {reference!r:.80}.")
+    if len(run.token_ids) != len(reference.token_ids):
+        raise LabkitError(
+            f"One run has {len(run.token_ids)} rows and the other {len(reference.token_ids)}. "
+            "Compare runs of the same prompts."
+        )
+    differences: list[int | None] = []
+    drift, shortened = 0.0, False
+    for row, (ours, theirs) in enumerate(zip(run.token_ids, reference.token_ids, strict=True)):
+        same = common_length(ours, theirs)
+        ends_early = may_end_early and same == min(len(ours), len(theirs)) and ours != theirs
+        shortened |= ends_early
+        differences.append(None if ours == theirs or ends_early else same)
+        pairs = zip(run.logprobs[row][: same + 1], reference.logprobs[row][: same + 1], strict=False)
+        drift = max([drift, *(abs(a - b) for a, b in pairs)])
+    return Comparison(differences, drift, shortened)
