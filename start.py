@@ -151,8 +151,9 @@ def main(arguments: "list[str]") -> None:
         install("lab,test")
     elif arguments[:1] == ["test"]:
         install("lab,test")
-        python("-m", "labkit", "download", "--device", "cpu")  # or the notebooks would print download bars
         what = arguments[1:] or ["notebooks", "tests"]
+        if what != ["tests/engine"]:  # those need only tiny random models
+            python("-m", "labkit", "download", "--device", "cpu")  # or the notebooks would print download bars
         # Two workers of one thread each: most of the time goes to imports and drawing, which use only one.
         # In the given order, so that the long notebooks start first and the short files fill the end.
         workers = ("-n2", "--dist=loadfile", "--no-loadscope-reorder")

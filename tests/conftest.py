@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from labkit.foundation.models.placing import fault_of, gpus_found
+from labkit.foundation.models.loading import fault_of, gpus_found
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -1,1 +1,1 @@
-"""`labkit bench`: labkit against transformers, side by side in one process."""
+"""Two measuring tools: what a machine can do at best, and what a piece of work asks of it."""

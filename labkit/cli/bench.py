@@ -7,18 +7,15 @@ from pathlib import Path
 from labkit.cli.flags import add_device_flags, positive
 from labkit.errors import LabkitError, unknown
 
-RACES = {  # each with the module of races/ that holds it
-    **dict.fromkeys(("word-problems", "stops", "one-row", "code-edit", "code-edit-batch"), "workloads"),
-    **dict.fromkeys(("open-ended", "whisper"), "workloads"),
-    "images": "images",
-}
-WORKLOADS = RACES | {  # the others are studies, which yield the lines of their reports
+RACES = ("word-problems", "stops", "one-row", "code-edit", "code-edit-batch", "whisper", "images")
+WORKLOADS = {  # each with the module of races/ that holds it. All but the races yield the lines of a report
+    **dict.fromkeys(RACES, "workloads"),
     **dict.fromkeys(("all-problems", "chunks", "compilation", "first-run", "four-modes", "scale"), "studies"),
     **dict.fromkeys(("cost-model", "simulation"), "estimates"),
     "spec-bench": "drafting",
     "gpu-report": "gpu_report",
 }
-NEED_TEXT = ("stops", "code-edit", "code-edit-batch", "open-ended", "whisper", "images", "spec-bench")
+NEED_TEXT = ("stops", "code-edit", "code-edit-batch", "whisper", "images", "spec-bench")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
     import transformers
 
     from labkit.cli.races.inputs import Inputs
-    from labkit.foundation.models.placing import pick_device
+    from labkit.foundation.models.loading import pick_device
     from labkit.foundation.results import environment
 
     transformers.logging.set_verbosity_error()

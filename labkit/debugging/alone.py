@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from labkit.debugging.facts import STOCK_ATTENTION, ModelFacts
+from labkit.debugging.calls import STOCK_ATTENTION, ModelFacts
 from labkit.debugging.records import Record, SeenPass, TextNode
 from labkit.debugging.tracker import Tracker
 from labkit.errors import describe

@@ -11,8 +11,17 @@ import torch
 from transformers import DynamicCache
 
 from labkit.debugging.alone import compare_with_alone
-from labkit.debugging.calls import CACHES, HARMLESS, UNDERSTOOD, UNKNOWN, ForwardCall, cache_in, read_call
-from labkit.debugging.facts import ModelFacts, facts_of
+from labkit.debugging.calls import (
+    CACHES,
+    HARMLESS,
+    UNDERSTOOD,
+    UNKNOWN,
+    ForwardCall,
+    ModelFacts,
+    cache_in,
+    facts_of,
+    read_call,
+)
 from labkit.debugging.problems import gather, numbered
 from labkit.debugging.records import RecordedInputs, SeenPass, Suspicion
 from labkit.debugging.tracker import Tracker

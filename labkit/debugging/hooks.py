@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from labkit.debugging.calls import CacheHook, ForwardCall, cache_in, host, read_call
-from labkit.debugging.facts import facts_of
+from labkit.debugging.calls import CacheHook, ForwardCall, cache_in, facts_of, host, read_call
 from labkit.debugging.report import Seen
 from labkit.debugging.tracker import FAILED, Tracker
 from labkit.errors import describe

@@ -5,8 +5,7 @@ from collections import OrderedDict
 import numpy as np
 import xxhash
 
-from labkit.debugging.calls import EMPTY, GONE, UNKNOWN, ForwardCall
-from labkit.debugging.facts import ModelFacts
+from labkit.debugging.calls import EMPTY, GONE, UNKNOWN, ForwardCall, ModelFacts
 from labkit.debugging.records import Foreign, Origin, Record, TextNode
 from labkit.debugging.segments import Segment
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from labkit.debugging.facts import ModelFacts
+from labkit.debugging.calls import ModelFacts
 from labkit.debugging.problems import numbered, wording
 from labkit.debugging.records import Record, RecordedInputs, SeenPass
 from labkit.debugging.tracker import Tracker
@@ -67,7 +67,7 @@ def _cells(pass_: SeenPass, record: Record) -> list[Cell]:
     overwritten = len(own) - sum(map(bool, holds))  # its tokens that have no column any more
     cells = []
     for column in reversed(range(len(inputs.mask))):
-        (stray, role), is_fed = foreign.get(column, (None, "")), fed[column]
+        (other, role), is_fed = foreign.get(column, (None, "")), fed[column]
         cell = Cell(None, "pad", cached=column < past)
         if own and holds[column]:
             index, token = own.pop()
@@ -76,7 +76,7 @@ def _cells(pass_: SeenPass, record: Record) -> list[Cell]:
             own.pop()
             overwritten -= 1
         if role in ("stale", "surplus"):
-            cell = Cell(stray, "stale")
+            cell = Cell(other, "stale")
         cell.mask = "none" if pass_.mask_width is not None and column >= pass_.mask_width else str(inputs.mask[column])
         wrong = {"key"} if cell.mask == "none" or (cell.role in ("pad", "stale")) == (cell.mask == "1") else set()
         if column >= past:

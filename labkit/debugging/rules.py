@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.debugging.facts import ModelFacts
+from labkit.debugging.calls import ModelFacts
 from labkit.debugging.key_index import UNSEEN
 from labkit.debugging.records import Origin, Record, SeenPass
 from labkit.debugging.segments import Segment

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.debugging.calls import GONE, ForwardCall
-from labkit.debugging.facts import ModelFacts
+from labkit.debugging.calls import GONE, ForwardCall, ModelFacts
 from labkit.debugging.records import Foreign, Origin, Suspicion
 
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from labkit.debugging import rules
-from labkit.debugging.calls import GONE, LAST_COLUMNS, TOP, UNKNOWN, ForwardCall
-from labkit.debugging.facts import ModelFacts
+from labkit.debugging.calls import GONE, LAST_COLUMNS, TOP, UNKNOWN, ForwardCall, ModelFacts
 from labkit.debugging.key_index import HIDDEN, UNSEEN, KeyIndex
 from labkit.debugging.records import Origin, Predictions, Record, RecordedInputs, SeenPass, Suspicion
 from labkit.debugging.segments import Segment, cut, key_columns

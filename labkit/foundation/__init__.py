@@ -1,1 +1,1 @@
-"""What the textbook stands on: it turns a call of `generate` into the loop's parts, and a model into passes."""
+"""The adapter to transformers. It turns a call of `generate` into the textbook's parts, and a model into passes."""

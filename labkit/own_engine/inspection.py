@@ -13,7 +13,7 @@ from labkit.debugging.hooks import watch
 from labkit.debugging.picture import WatchExplorer
 from labkit.debugging.report import Seen
 from labkit.exercises.attempt import clip, describe_error, files_of
-from labkit.exercises.result import Result, sentence, verbatim
+from labkit.exercises.checker import Result, sentence, verbatim
 from labkit.foundation.models.model import Model
 from labkit.own_engine.copies import Pieces, assemble
 from labkit.own_engine.engine import Row

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit.exercises.attempt import files_of
-from labkit.exercises.checker import judge
+from labkit.exercises.checker import Result, judge
 from labkit.exercises.exercise import Case, Exercise
-from labkit.exercises.result import Result
 from labkit.own_engine import cases, copies, engine
 from labkit.own_engine.copies import Pieces, assemble
 

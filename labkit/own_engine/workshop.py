@@ -11,8 +11,18 @@ from labkit.errors import LabkitError, unknown
 from labkit.foundation.models.model import Model
 from labkit.own_engine.copies import Pieces, assemble
 from labkit.own_engine.inspection import Inspection, StageResult, inspect_run
-from labkit.own_engine.races import DRILL, QUOTES, RACES, Score, Workload, race_engine, race_labkit, race_transformers
-from labkit.own_engine.scoreboard import Scoreboard, Standing
+from labkit.own_engine.races import (
+    DRILL,
+    QUOTES,
+    RACES,
+    Score,
+    Scoreboard,
+    Standing,
+    Workload,
+    race_engine,
+    race_labkit,
+    race_transformers,
+)
 from labkit.own_engine.stages import STAGES, Stage
 from labkit.own_engine.takeaway import EngineFile, write_out
 

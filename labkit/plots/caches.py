@@ -35,14 +35,14 @@ def draw_memory(run: Run) -> Picture:
     if not passes:
         raise LabkitError("This run kept no map of its memory. Run it with map_memory=True.")
     passes = passes[:: -(-len(passes) // MAX_PASSES)]
-    widest = max(sum(length for _, length in shelf) for _, pass_ in passes for shelf in pass_.memory_map) or 1
-    shelves = len(passes[0][1].memory_map)
-    picture = Picture(1.3 + 0.26 * len(passes) * shelves)
-    charts = picture.subplots(shelves, 1, sharex=True, squeeze=False)[:, 0]
-    for shelf, axes in enumerate(charts):
+    widest = max(sum(length for _, length in group) for _, pass_ in passes for group in pass_.memory_map) or 1
+    groups = len(passes[0][1].memory_map)
+    picture = Picture(1.3 + 0.26 * len(passes) * groups)
+    charts = picture.subplots(groups, 1, sharex=True, squeeze=False)[:, 0]
+    for group, axes in enumerate(charts):
         for y, (_, pass_) in enumerate(passes):
             spans, looks, left = [], [], 0
-            for owner, length in pass_.memory_map[shelf]:
+            for owner, length in pass_.memory_map[group]:
                 spans.append((left, length))
                 looks.append(
                     EMPTY
@@ -57,11 +57,11 @@ def draw_memory(run: Run) -> Picture:
                 axes.broken_barh(
                     [s for s, own in zip(spans, looks, strict=True) if own == look], (y - 0.4, 0.8), **fill(*look)
                 )
-            if shelf == 0:
+            if group == 0:
                 write(axes, widest * 1.01, y, f"{pass_.cache_bytes / 1e3:,.0f} kB", ha="left")
         axes.set_yticks(range(len(passes)), [f"pass {number}" for number, _ in passes])
         axes.set(xlim=(0, widest * 1.11), ylim=(len(passes) - 0.5, -0.5))
-        kind = f", layers of kind {shelf + 1}" if shelves > 1 else ""
+        kind = f", layers of kind {group + 1}" if groups > 1 else ""
         tidy(axes, f"cache={run.settings['cache']!r}{kind}: who holds each slot after each pass")
     charts[-1].set_xlabel("slot (one token's keys and values)", fontsize=9)
     legend(picture, {"S: shared": (ORANGE, ""), "0, 1, 2: that row's own": (BLUE, ""), "allocated and empty": EMPTY})

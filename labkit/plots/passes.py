@@ -192,7 +192,7 @@ def _own_columns(pass_: Pass, index: int, foreign: Foreign) -> torch.Tensor:
     feed = pass_.feeds[index]
     own = torch.ones(feed.end + len(feed.pads), dtype=torch.bool)
     own[feed.pads.start : feed.pads.stop] = False
-    for stray in foreign.get(feed.row, {}):
-        if stray < min(feed.end, feed.known):  # while it is being checked, a draft is not foreign
-            own[stray + len(feed.pads) * (stray >= feed.pads.start)] = False
+    for index in foreign.get(feed.row, {}):
+        if index < min(feed.end, feed.known):  # while it is being checked, a draft is not foreign
+            own[index + len(feed.pads) * (index >= feed.pads.start)] = False
     return own

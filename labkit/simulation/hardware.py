@@ -15,8 +15,8 @@ from labkit.bench.machine import measure_speeds
 from labkit.errors import LabkitError, unknown
 from labkit.foundation.kernels import routines
 from labkit.foundation.kernels.native_llama import MOST_TOKENS
+from labkit.foundation.models.loading import pick_device, pick_dtype
 from labkit.foundation.models.model import Model
-from labkit.foundation.models.placing import pick_device, pick_dtype
 from labkit.foundation.request.generate import generate
 
 GIB = 1 << 30

@@ -165,8 +165,8 @@ def _parts(deployment: Deployment, rows: list[Row], plan: Plan, options: Options
                 runner("draft", Backend("packed", backend.cache)), Sampler(), scheduler.next_chunk, 0
             )
             drafter.guesses = guesses
-        relative_cost = deployment.draft.weights / deployment.target.weights if deployment.draft else 0.0
-        speculation = Speculation(drafter, make_schedule(plan, relative_cost, scheduler))
+        draft_size = deployment.draft.weights / deployment.target.weights if deployment.draft else 0.0
+        speculation = Speculation(drafter, make_schedule(plan, draft_size, scheduler))
     return Parts(scheduler, runner("target", backend), None, speculation, [PreemptionLog(scheduler, trace)])
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import psutil
 
 from labkit.foundation.models import hub, names
-from labkit.foundation.models.loading import load
+from labkit.foundation.models.loading import load, pick_device
 from labkit.foundation.models.model import Model
-from labkit.foundation.models.placing import pick_device
 from labkit.foundation.results import environment
 from labkit.textbook.device import free_gpu_bytes
 

@@ -16,10 +16,9 @@ from labkit.data.files import read_prompts, read_upload
 from labkit.data.tables import FLAG_TYPES
 from labkit.data.task import Task
 from labkit.errors import LabkitError
-from labkit.foundation.models.loading import load
+from labkit.foundation.models.loading import DTYPES, load
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.names import CPU_MODEL
-from labkit.foundation.models.placing import DTYPES
 from labkit.widgets.controls import control, flow, uploaded
 
 

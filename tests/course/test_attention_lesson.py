@@ -8,6 +8,7 @@ from labkit import LabkitError, plots
 from labkit.exercises import CATALOGUE
 from labkit.simulation.shapes import find_shape
 from labkit.teaching import attention_costs, heads
+from tests.support.driving import words_in
 from tests.support.lessons import defined_in
 from tests.support.tiny import talking
 
@@ -28,7 +29,12 @@ def test_the_weights_that_are_drawn_are_the_models_own():
         torch.testing.assert_close(head.weights, theirs[head.layer][0, head.number])
         torch.testing.assert_close(head.weights @ head.values, head.output)
     assert model.attention == "eager"
-    assert all(plots.draw_head(heads.read_heads(model, text)[1][3]).png() for text in ("$x^$", "x" * heads.MAX_TOKENS))
+    for text in ("$x^$", "x" * heads.MAX_TOKENS):
+        head = heads.read_heads(model, text)[1][3]
+        picture = plots.draw_head(head)
+        tables = [image.get_array().filled(0) for axes in picture.axes for image in axes.images]
+        assert set(text) <= set(words_in(picture))
+        assert tables[-1] == pytest.approx(head.weights.numpy())
 
 
 @pytest.mark.parametrize("text", ["", "x", "x" * 25])

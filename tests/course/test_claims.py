@@ -21,13 +21,14 @@ def tables(lesson):
     found, columns = [], None
     for line in printed(lesson).splitlines():
         name, *cells = re.split(r"\s{3,}", line)
-        if not name and "passes" in cells:
+        if not name and {"passes", "target passes"} & {*cells}:
             columns = cells
             found.append({})
         elif columns and len(cells) == len(columns):
             row = dict(zip(columns, cells, strict=True))
-            agreeing, rows = row.pop("same tokens", "0/0").split("/")
-            assert agreeing == rows
+            if not name.endswith("(estimated)"):  # a simulation has no tokens
+                agreeing, rows = row.pop("same tokens").split("/")
+                assert agreeing == rows != "0"
             found[-1][name] = {column: int(cell.replace(",", "")) for column, cell in row.items()}
         else:
             columns = None
@@ -96,17 +97,17 @@ def test_7_dropping_saves_tokens_and_continuous_batching_passes_if_the_rows_are_
 
 def test_8_code_drafts_well_long_drafts_waste_more_and_a_poem_drafts_badly():
     by_k, edit, poem = tables(8)
-    assert 3 * by_k["k = 4"]["passes"] <= by_k["k = 0"]["passes"]
+    assert 3 * by_k["k = 4"]["target passes"] <= by_k["k = 0"]["target passes"]
     assert falls([run["accepted"] / run["drafted"] for run in list(by_k.values())[1:]])
-    assert 2 * edit["lookup"]["passes"] <= edit["no draft"]["passes"]
-    assert poem["lookup"]["passes"] > 0.9 * poem["no draft"]["passes"]
+    assert 2 * edit["lookup"]["target passes"] <= edit["no draft"]["target passes"]
+    assert poem["lookup"]["target passes"] > 0.9 * poem["no draft"]["target passes"]
     assert 2 * poem["draft model"]["accepted"] < poem["draft model"]["drafted"]
 
 
 def test_9_a_trained_draft_saves_passes_and_an_untrained_one_does_not():
     trained, untrained = tables(9)
-    assert 3 * trained["constant"]["passes"] < trained["no draft"]["passes"]
-    assert untrained["encoded once"]["passes"] > 0.7 * untrained["no draft"]["passes"]
+    assert 3 * trained["constant"]["target passes"] < trained["no draft"]["target passes"]
+    assert untrained["encoded once"]["target passes"] > 0.7 * untrained["no draft"]["target passes"]
 
 
 def test_11_load_preemption_order_reuse_and_the_answer():

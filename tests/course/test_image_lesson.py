@@ -6,8 +6,8 @@ from datetime import datetime
 import pytest
 
 import labkit
-from labkit.cli.races.images import images
 from labkit.cli.races.inputs import Inputs
+from labkit.cli.races.workloads import images
 from labkit.foundation.models.names import IMAGE_MODEL
 from labkit.teaching.images import ask, draw_tiles, share_by_ids_alone, with_tiles
 from labkit.widgets.own_picture import OwnPicture

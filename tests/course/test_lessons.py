@@ -1,4 +1,4 @@
-"""Every control of every panel in every notebook. Small models keep that quick; nbval runs the real ones."""
+"""What nbval cannot try: a GPU, and every control of every panel. Tiny models keep that quick."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from labkit.data import builtin
 from labkit.foundation.files import notebook_paths
 from labkit.foundation.kernels import choice as kernels
 from labkit.foundation.models import hub, loading, names
-from labkit.foundation.models.placing import pick_dtype
+from labkit.foundation.models.loading import pick_dtype
 from labkit.teaching import course
 from labkit.widgets.panel import View
 from tests.support.driving import drive, press_run
@@ -82,7 +82,7 @@ def panels(monkeypatch):
     monkeypatch.setattr(kernels, "WORTH_TUNING", float("inf"))
     for name in ("asdiv", "svamp"):
         monkeypatch.setattr(f"labkit.data.word_problems.{name}", lambda: builtin.stock_questions(2))
-    monkeypatch.setattr("labkit.simulation.serving.STEPS", 1)
+    monkeypatch.setattr("labkit.simulation.simulate.STEPS", 1)
     few = simulation.Load([(400 + 530 * row, 90) for row in range(14)] * 4, [0.0] * 56)  # but they fill an A100
     monkeypatch.setattr(simulation, "chat_load", lambda count: few)
     return panels
@@ -98,27 +98,11 @@ def load_with(monkeypatch, load):
 
 
 @pytest.mark.checkpoint
-@every_notebook
-def test_every_control_works_and_the_source_that_is_shown_has_run(path, panels, monkeypatch):
-    load_with(monkeypatch, small_model)
-    variables, idle, sources = {}, [], sources_of(path)
-    with running(shown_code(sources)) as never_ran:
-        for source in sources:
-            exec(source, variables)
-    assert not never_ran
-    assert panels and not any(panel.refusal for panel in panels)
-    for panel in panels.copy():
-        if not isinstance(panel, widgets.Playground):  # test_widgets.py drives its switches
-            assert all("<b>$x^$" in refusal for refusal in drive(panel, idle))  # the nonsense that `drive` types
-            assert panel.image.value
-    assert not idle
-
-
-@pytest.mark.checkpoint
 @pytest.mark.gpu("T4")
 @every_notebook
-def test_every_cell_runs_on_a_gpu(gpu, path, panels, monkeypatch, capsys):
-    """As in Colab. Each Run button is pressed once."""
+def test_every_cell_and_control_works_on_a_gpu_and_the_source_that_is_shown_has_run(
+    gpu, path, panels, monkeypatch, capsys
+):
     loaded = []
 
     def load(name=names.CPU_MODEL, dtype=None):
@@ -130,13 +114,18 @@ def test_every_cell_runs_on_a_gpu(gpu, path, panels, monkeypatch, capsys):
     load_with(monkeypatch, load)
     monkeypatch.setattr(hub, "download", lambda name: 0)
     monkeypatch.setattr(machine, "measure_speeds", lambda *_: (8e12, 3e11))  # products that take a CPU minutes
-    variables = {}
+    variables, idle, sources = {}, [], sources_of(path)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        for source in sources_of(path):
-            exec(source, variables)
-        for panel in panels:
+        with running(shown_code(sources)) as never_ran:
+            for source in sources:
+                exec(source, variables)
+        assert not never_ran and not any(panel.refusal for panel in panels)
+        for panel in panels.copy():
             assert not press_run(panel) and panel.image.value
+            if not isinstance(panel, widgets.Playground):  # test_playground.py drives its switches
+                assert all("<b>$x^$" in refusal for refusal in drive(panel, idle))  # the nonsense that `drive` types
+    assert not idle
     assert panels and {model.device.type for model in loaded} == {gpu.type}
     assert not capsys.readouterr().err
 

@@ -9,6 +9,7 @@ from labkit.data.task import Task
 from labkit.plots.passes import audit
 from labkit.teaching.mistakes import make_mistake
 from labkit.teaching.variants import with_window
+from tests.support.driving import words_in
 from tests.support.tiny import alone, ids, tiny, with_prefix
 
 TASK = Task("ids", with_prefix(6, 9, 2, 4), max_new_tokens=8)
@@ -39,7 +40,8 @@ def test_each_mistake_changes_tokens_and_shows_its_wrong_cells(name, family, opt
     assert not outcome.run.compare(outcome.reference).same and "deliberate" in outcome.run.lossy[0]
     assert wrong_parts(outcome) == parts
     assert not any(audit(p, i, {}) for p in outcome.reference.trace.of("target") for i in range(len(p.feeds)))
-    assert plots.draw_pass(outcome.run, outcome.first_wrong_pass or 0, foreign=outcome.foreign).png()
+    picture = plots.draw_pass(outcome.run, outcome.first_wrong_pass or 0, foreign=outcome.foreign)
+    assert ("wrong" in words_in(picture)) == bool(parts)  # the legend names the outline only if a cell has it
 
 
 def test_counting_pads_is_harmless_under_rotary_positions():

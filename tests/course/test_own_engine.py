@@ -20,8 +20,7 @@ from labkit.exercises import NotSolved
 from labkit.exercises.exercise import without_bodies
 from labkit.own_engine import Workshop, engine, races
 from labkit.own_engine.copies import SOURCE
-from labkit.own_engine.races import COUNTING, DRILL, Workload
-from labkit.own_engine.scoreboard import Scoreboard, Standing
+from labkit.own_engine.races import COUNTING, DRILL, Scoreboard, Standing, Workload
 from labkit.own_engine.stages import STAGES
 from tests.conftest import ROOT
 from tests.support.tiny import alone, build, byte_tokenizer, talking, tiny

@@ -88,6 +88,7 @@ def test_every_cell_is_what_the_model_got_and_read(family, prefix, rows, options
         options["layout"] = "padded"
     calls.clear()
     trace = labkit.generate(model, prompts, **options).trace
+    assert len(calls) >= len(trace) >= any(options["max_new_tokens"])
     for step, call in zip(reversed(trace), reversed(calls), strict=False):  # the probe's calls come first
         for index, feed in enumerate(step.feeds):
             # A finished row's result is thrown away, and a sliding cache has dropped a key of its repeated pass.

@@ -8,7 +8,7 @@ import torch
 
 import labkit
 from labkit import LabkitError
-from labkit.foundation.kernels.grouping import Grouping
+from labkit.foundation.kernels.fusions import Grouping
 from tests.support.tiny import alone, assert_exact, build, byte_tokenizer, ids, talking, tiny, with_prefix
 
 LAYOUTS = ["equal_length", "padded", "gap", "packed"]

@@ -72,7 +72,9 @@ def test_the_youngest_is_preempted_and_the_oldest_never():
     ends = [times[-1] for times in run.token_times()]
     assert ends == sorted(ends)
     assert run.trace.tokens_computed > assert_exact(tiny(), PROMPTS, 20, cache="paged").trace.tokens_computed
-    assert plots.draw_load(run).png() and "preemptions" in plots.draw_timeline({"": run}).axes[0].get_title("left")
+    marks = plots.draw_load(run).axes[0].lines[-1]
+    assert list(marks.get_xdata()) == [pass_.started for pass_ in run.trace if pass_.preempted]
+    assert "preemptions" in plots.draw_timeline({"": run}).axes[0].get_title("left")
 
 
 def test_paged_needs_half_the_passes_when_rows_end_early_and_quantized_fits_more():

@@ -7,8 +7,8 @@ import pytest
 
 import labkit
 from labkit import LabkitError
-from labkit.foundation.inputs.audio import read_audio
-from labkit.foundation.inputs.prompts import token_ids
+from labkit.foundation.inputs.adapter import token_ids
+from labkit.foundation.inputs.whisper import read_audio
 from tests.support.tiny import talking, tiny
 
 QUESTION = {"role": "user", "content": "2+2?"}

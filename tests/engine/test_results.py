@@ -11,6 +11,7 @@ import labkit
 from labkit import LabkitError, Run, plots
 from labkit.bench.machine import peak_tensor_bytes
 from labkit.data.task import Task
+from tests.support.driving import words_in
 from tests.support.saved_runs import FIRST_FORMAT, view
 from tests.support.tiny import ids, scripted, talking, tiny, with_prefix
 
@@ -47,7 +48,7 @@ def test_the_first_format_still_opens():
     run = Run.load(FIRST_FORMAT)
     assert run.texts[0].startswith(" Paris") and run.environment["model"] == "SmolLM2-135M-Instruct"
     assert (run.layout, run.trace[1].pad_tokens, run.trace[0].kind) == ("gap", 5, "prefix")
-    assert plots.draw_pass(run, 1).png().startswith(b"\x89PNG")
+    assert any("gap layout" in text and "pads: 5;" in text for text in words_in(plots.draw_pass(run, 1)))
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from labkit.cli.races import peers
 from labkit.data import builtin
 from labkit.data.speech import synthetic_clips, word_error_rate
 from labkit.data.word_problems import asdiv
-from labkit.foundation.inputs.audio import read_audio
+from labkit.foundation.inputs.whisper import read_audio
 from labkit.foundation.models.hub import is_downloaded
 from labkit.foundation.models.names import GPT2, WHISPER_DRAFT
 from labkit.teaching.variants import with_window

@@ -10,7 +10,7 @@ import torch
 import labkit
 from labkit import LabkitError
 from labkit.data.speech import word_error_rate
-from labkit.foundation.inputs.audio import read_audio
+from labkit.foundation.inputs.whisper import read_audio
 from labkit.teaching.variants import decoder_draft
 from tests.support.tiny import build, tiny
 from tests.support.tiny_encoders import PROMPT, SOURCES, WAVES, features, hear_alone, t5_alone, whisper

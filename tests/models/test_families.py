@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit import LabkitError
-from labkit.foundation.models.placing import pick_dtype
+from labkit.foundation.models.loading import pick_dtype
 from tests.support.strategies import rows, switches, tokens
 from tests.support.tiny import (
     FAMILIES,

@@ -14,6 +14,7 @@ from labkit.foundation.image_tokens import images_in
 from labkit.foundation.inputs import image_cache
 from labkit.plots.passes import sheet_of
 from labkit.plots.style import token_text
+from tests.support.driving import words_in
 from tests.support.strategies import switches
 from tests.support.tiny import talking
 from tests.support.tiny_images import KINDS, alone, assert_exact, build, chat, no_placeholder, own_inputs, photo, seeing
@@ -207,7 +208,7 @@ def test_image_tokens_are_named_in_the_picture_and_survive_saving(tmp_path):
         names = [token_text(each.labels, cell.token) for cell in cells if cell.role == "image"]
         assert names == ["img 1"] * 4 + ["img 2"] * 4
         assert len(images_in(cell.token for cell in cells)) == 2
-    assert plots.draw_pass(run, 2).png()
+    assert {"img 1", "img 2"} <= {text.split("\n")[-1] for text in words_in(plots.draw_pass(run, 2))}
 
 
 def test_half_precision_runs_and_says_that_it_is_lossy():

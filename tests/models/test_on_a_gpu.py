@@ -2,6 +2,7 @@
 
 import socket
 import warnings
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -12,10 +13,20 @@ from labkit.bench.machine import peak_tensor_bytes
 from labkit.data.task import Task
 from labkit.foundation.gpu import attention
 from labkit.foundation.models.fingerprint import has_hooks
-from labkit.foundation.models.placing import pick_dtype
+from labkit.foundation.models.loading import pick_dtype
 from labkit.teaching.mistakes import make_mistake
 from labkit.textbook.device import is_ampere
-from tests.support.tiny import PATHS, RECURRENT, assert_exact, assert_within_rounding, build, ids, run_path, with_prefix
+from tests.support.tiny import (
+    PATHS,
+    RECURRENT,
+    ROUNDING,
+    assert_exact,
+    assert_within_rounding,
+    build,
+    ids,
+    run_path,
+    with_prefix,
+)
 
 PROMPTS = with_prefix(6, 2, 5, 5)
 EXACT = [
@@ -67,7 +78,10 @@ def test_every_path_runs_in_16_bits(gpu, options):
     model = on(gpu, dtype=pick_dtype(None, gpu))
     run = run_path(model, options)
     assert run.layout == options.get("layout", "packed") and list(map(len, run.token_ids)) == [3, 6, 5]
-    assert all(-20 < logprob <= 0 for row in run.logprobs for logprob in row)
+    reference = run_path(labkit.Model(deepcopy(model.hf).to("cpu", torch.float32)), options)
+    steps = 3 if "cache_bits" in options else 1  # a key near the edge of a 4-bit step may round the other way
+    assert run.compare(reference).drift <= steps * ROUNDING * torch.finfo(model.dtype).eps
+    assert any(ours[0] == theirs[0] for ours, theirs in zip(run.token_ids, reference.token_ids, strict=True))
     if not {"window", "num_beams", "cache_bits", "temperature"} & options.keys():  # those choose other tokens
         assert_within_rounding(run, model)
 

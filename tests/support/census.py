@@ -213,13 +213,17 @@ CAUSES = {  # words of a refusal -> the docs' name for it
 }
 
 
+def group_of(outcome):
+    """Its line in the docs' table."""
+    cause = next((name for words, name in CAUSES.items() if words in outcome), outcome)
+    name = f"refused: {cause}" if outcome.startswith("refused") else outcome.replace(",", ", as")
+    return name or "not built at a tiny size"
+
+
 def summary(results):
     groups = defaultdict(list)
     for kind, outcomes in results.items():
-        first = outcomes.get("defaults", "")
-        cause = next((name for words, name in CAUSES.items() if words in first), first)
-        name = f"refused: {cause}" if first.startswith("refused") else first.replace(",", ", as")
-        groups[name or "not built at a tiny size"].append(kind)
+        groups[group_of(outcomes.get("defaults", ""))].append(kind)
     table = "| under the defaults | types | which |\n| --- | --- | --- |\n"
     for name, kinds in sorted(groups.items()):
         table += f"| {name} | {len(kinds)} | {', '.join(kinds)} |\n"

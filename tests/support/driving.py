@@ -1,6 +1,7 @@
 """Moving every control of a panel, as a learner might. nbval never does."""
 
 import ipywidgets as ui
+from matplotlib.text import Text
 
 NASTY = ["<script>alert(1)</script>", "$x^$", "日本語 😀", "=1+1"]
 
@@ -42,3 +43,9 @@ def drive(panel, idle=None):
             idle.append(name)
         setattr(widget, *opening)
     return refusals
+
+
+def words_in(picture):
+    """Every text in it, once it has been rendered."""
+    picture.png()
+    return [text.get_text() for text in picture.findobj(Text)]

@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -35,9 +36,18 @@ def test_no_import_goes_round_in_a_circle():
 def test_a_package_imports_only_those_beneath_it_and_the_textbook_imports_none():
     for module in MODULES.keys() - {"labkit", "labkit.__main__"}:
         package = module.split(".")[1]
-        used = {name.split(".")[1] for name in imports(module)} - {package}
+        used = {name.split(".")[1] for name in imports(module) - {"labkit"}} - {package}
         assert all(LEVELS[other] < LEVELS[package] for other in used), module
         assert not (package == "textbook" and used), module
+        assert "labkit" not in imports(module) or package == "cli", module  # through it, anything could be reached
+
+
+def test_a_class_name_has_one_meaning():
+    # The engine on one page is the textbook's design again, so it has the same words.
+    paths = [path for module, path in MODULES.items() if module != "labkit.own_engine.engine"]
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))]
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_test_file_imports_another():

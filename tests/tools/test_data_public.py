@@ -10,7 +10,7 @@ from labkit.data.export import write_csv
 from labkit.data.files import read_prompts
 from labkit.data.scoring import Accuracy, Mark
 from labkit.errors import LabkitError
-from labkit.foundation.inputs.prompts import token_ids
+from labkit.foundation.inputs.adapter import token_ids
 from tests.support.data_files import parquet, read
 from tests.support.tiny import talking
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from labkit.cli.races.inputs import Inputs
 from labkit.errors import LabkitError
 from labkit.foundation.files import write_atomically
-from labkit.foundation.models.placing import pick_device
+from labkit.foundation.models.loading import pick_device
 from labkit.foundation.results import environment
 from labkit.textbook.device import free_gpu_bytes
 

@@ -16,12 +16,10 @@ from labkit.data.speech import synthetic_clips
 from labkit.data.task import Task
 from labkit.data.word_problems import asdiv, word_problems
 from labkit.errors import LabkitError
-from labkit.foundation.inputs.audio import read_audio
-from labkit.foundation.inputs.whisper import SAMPLE_RATE
-from labkit.foundation.models.loading import load
+from labkit.foundation.inputs.whisper import SAMPLE_RATE, read_audio
+from labkit.foundation.models.loading import load, pick_device, pick_dtype
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.names import CPU_TARGET, GPU_MODEL
-from labkit.foundation.models.placing import pick_device, pick_dtype
 
 SHAPES = {  # width, feed-forward width, layers, heads, vocabulary
     "llama-2-7b": (4096, 11008, 32, 32, 32000),

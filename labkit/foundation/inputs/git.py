@@ -13,10 +13,9 @@ from transformers import DynamicCache
 
 from labkit.errors import LabkitError
 from labkit.foundation.image_tokens import ImageToken, image_of
-from labkit.foundation.inputs.adapter import Prompt
+from labkit.foundation.inputs.adapter import Prompt, encode_text
 from labkit.foundation.inputs.image_cache import ImageCache, Pixels, PreparedImage
 from labkit.foundation.inputs.images import Chat, ImageInput, image_name
-from labkit.foundation.inputs.prompts import encode_text
 from labkit.foundation.models.runner import TransformersRunner
 from labkit.foundation.options import Options
 from labkit.textbook.caches.store import Store

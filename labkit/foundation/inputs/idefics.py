@@ -11,10 +11,9 @@ from PIL import Image
 
 from labkit.errors import LabkitError
 from labkit.foundation.image_tokens import NO_IMAGE, ImageToken, images_in
-from labkit.foundation.inputs.adapter import Prompt
+from labkit.foundation.inputs.adapter import Prompt, encode_text
 from labkit.foundation.inputs.image_cache import ImageCache, Pixels, PreparedImage
 from labkit.foundation.inputs.images import Chat, ImageInput
-from labkit.foundation.inputs.prompts import encode_text
 from labkit.foundation.models.model import Model
 from labkit.foundation.options import Options
 from labkit.textbook.device import put

@@ -14,7 +14,7 @@ from labkit.foundation.inputs.idefics import CrossedImages
 from labkit.foundation.inputs.spliced import SplicedImages
 from labkit.foundation.inputs.whisper import Speech
 from labkit.foundation.kernels.choice import PLAIN, Kernels, prepare_kernels
-from labkit.foundation.kernels.grouping import Grouping
+from labkit.foundation.kernels.fusions import Grouping
 from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.recurrent import RecurrentRunner

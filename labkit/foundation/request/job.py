@@ -9,8 +9,7 @@ import torch
 from transformers import PrefixConstrainedLogitsProcessor
 
 from labkit.errors import LabkitError
-from labkit.foundation.inputs.adapter import InputAdapter, Prompt
-from labkit.foundation.inputs.prompts import as_list
+from labkit.foundation.inputs.adapter import InputAdapter, Prompt, as_list
 from labkit.foundation.kernels.choice import rounded
 from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model

@@ -85,12 +85,12 @@ class PreemptionLog(Listener):
             self.trace[-1].preempted, self.scheduler.preempted = self.scheduler.preempted, []
 
 
-def make_schedule(plan: Plan, relative_cost: float, scheduler: Scheduler) -> DraftLengths:
+def make_schedule(plan: Plan, draft_size: float, scheduler: Scheduler) -> DraftLengths:
     schedule = plan.draft_schedule
     if callable(schedule):
         return ByRule(plan.draft_tokens, _checked_rule(schedule))
     if schedule == "adaptive":
-        return Adaptive(plan.draft_tokens, relative_cost, scheduler.waiting)
+        return Adaptive(plan.draft_tokens, draft_size, scheduler.waiting)
     return ByRule(plan.draft_tokens, heuristic) if schedule == "heuristic" else DraftLengths(plan.draft_tokens)
 
 

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from labkit.errors import LabkitError
 from labkit.foundation.image_tokens import images_in
-from labkit.foundation.inputs.prompts import token_ids
+from labkit.foundation.inputs.adapter import token_ids
 from labkit.foundation.models.fingerprint import MODEL_LOCK, Fingerprint
 from labkit.foundation.models.model import Model
 from labkit.foundation.options import Options

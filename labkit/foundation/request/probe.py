@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from labkit.errors import LabkitError, describe
-from labkit.foundation.kernels.grouping import Grouping
+from labkit.foundation.kernels.fusions import Grouping
 from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.patch import Patch

@@ -32,7 +32,9 @@ class SlotTable:
     # A static cache sets a run of slots aside: those from `home` on, for the tokens in `reserved`.
     home: int = 0
     reserved: range = range(0)
-    state: Any = None  # of recurrent layers, which have no slots: see foundation/models/state.py
+    state: Any = (
+        None  # of recurrent layers, which have no slots: see foundation/models/recurrent.py
+    )
 
     def __len__(self) -> int:
         return len(self.slots)

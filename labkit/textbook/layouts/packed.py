@@ -6,7 +6,7 @@ Every part of a transformer but attention treats tokens one by one, so it does n
 are. It is exact because our attention keeps the rows apart: each row's queries meet only the keys
 in its own slot table.
 
-A call for each row would do. For speed, foundation/kernels/grouping.py puts neighbours that feed
+A call for each row would do. For speed, foundation/kernels/fusions.py puts neighbours that feed
 the same number of tokens into one call, and gives a long shared prefix a call of its own.
 """
 

@@ -12,7 +12,7 @@ import transformers.modeling_utils  # noqa: F401  Likewise.
 from transformers.integrations import sdpa_attention
 from transformers.utils import import_utils
 
-from labkit.foundation.models import placing
+from labkit.foundation.models import loading
 from tests.support.stand_in import kernels
 from tests.support.stand_in.cards import CARDS, Gpu
 from tests.support.stand_in.placement import CPU, Placement
@@ -56,7 +56,7 @@ def forget_devices():
     for name, function in vars(import_utils).items():
         if hasattr(function, "cache_clear") and any(word in name for word in ("cuda", "mps", "gpu", "tf32", "device")):
             function.cache_clear()
-    placing.best_device.cache_clear()
+    loading.best_device.cache_clear()
 
 
 def answer(value):
