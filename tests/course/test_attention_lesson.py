@@ -34,7 +34,7 @@ def test_the_weights_that_are_drawn_are_the_models_own():
         picture = plots.draw_head(head)
         tables = [image.get_array().filled(0) for axes in picture.axes for image in axes.images]
         assert set(text) <= set(words_in(picture))
-        assert tables[-1] == pytest.approx(head.weights.numpy())
+        assert tables[-1] == pytest.approx(100 * head.weights.numpy())
 
 
 @pytest.mark.parametrize("text", ["", "x", "x" * 25])

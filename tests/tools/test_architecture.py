@@ -7,6 +7,8 @@ from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 import labkit
 from labkit.textbook.loop import Engine
 from tests.conftest import ROOT
@@ -40,6 +42,27 @@ def test_a_package_imports_only_those_beneath_it_and_the_textbook_imports_none()
         assert all(LEVELS[other] < LEVELS[package] for other in used), module
         assert not (package == "textbook" and used), module
         assert "labkit" not in imports(module) or package == "cli", module  # through it, anything could be reached
+
+
+def test_the_readme_gives_the_sizes_of_the_three_parts():
+    def lines(folder):
+        files = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".c")]
+        return sum(len(path.read_bytes().splitlines()) for path in files)
+
+    engine, adapter = lines("labkit/textbook"), lines("labkit/foundation")
+    stated = re.findall(r"`labkit/\w*/?` \| ([\d,]+) \|", (ROOT / "README.md").read_text(encoding="utf-8"))
+    expected = pytest.approx([engine, adapter, lines("labkit") - engine - adapter], rel=0.05)
+    assert [int(each.replace(",", "")) for each in stated] == expected
+
+
+def test_every_file_and_class_that_the_architecture_page_names_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = [path.as_posix() for top in ("labkit", "tests", ".ci") for path in (ROOT / top).rglob("*.py")]
+    for name in set(re.findall(r"\w[\w/]*\.py\b", page)) - {"start.py"}:
+        assert any(path.endswith(name) for path in paths), name
+    source = "".join(path.read_text(encoding="utf-8") for path in MODULES.values())
+    classes = re.findall(r"`(\w+)`", " ".join(re.findall(r"(?m)^\| `[^|]+ \| ([^|]*)\| [^|]+\| [^|]+\|$", page)))
+    assert len(classes) > 15 and all(re.search(rf"class {name}\b", source) for name in classes)
 
 
 def test_a_class_name_has_one_meaning():
