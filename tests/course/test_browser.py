@@ -69,9 +69,11 @@ def test_running_all_from_the_toolbar_leaves_the_text_in_view(lab):
 
 def test_a_panel_follows_its_controls_and_a_menu_never_goes_blank(lab):
     panel, menu = lab.explorer, lab.explorer.get_by_label("cache")
+    # On to pass 1 first: the prefill looks the same with and without a cache.
+    picture_changes(panel, lambda: panel.get_by_role("slider").press("ArrowRight"))
     picture_changes(panel, lambda: menu.select_option("none"))
     expect(panel).to_contain_text("35 tokens computed")
-    picture_changes(panel, lambda: panel.get_by_role("slider").press("ArrowRight"))
+    expect(panel.get_by_role("slider")).to_have_attribute("aria-valuenow", "1.0")
     picture_changes(panel, lambda: menu.select_option("auto"))
     expect(panel).to_contain_text("9 tokens computed")
     expect(menu).to_have_value("auto")
