@@ -158,7 +158,7 @@ def _table(rows: list[str]) -> str:
 
 
 def _pre(text: str) -> str:
-    style = f"{_CODE};background:#8882;margin:6px 0;padding:6px 8px;white-space:pre-wrap"
+    style = f"{_CODE};background:#8882;margin:6px 0;padding:6px 8px;white-space:pre-wrap;word-break:normal"
     return f'<pre style="{style}">{escape(text)}</pre>'
 
 
