@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from labkit.bench.operations import storages
 from labkit.foundation.kernels import routines
 from labkit.foundation.kernels.choice import choose_kernels
 from labkit.foundation.models import traits
@@ -106,8 +106,8 @@ class _TensorWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        old = _storages((args, kwargs))
-        for address, storage in _storages(result).items():
+        old = storages((args, kwargs))
+        for address, storage in storages(result).items():
             if address not in old:  # else a view, or written in place
                 self._change(storage.nbytes())
                 weakref.finalize(storage, self._change, -storage.nbytes())
@@ -116,8 +116,3 @@ class _TensorWatch(TorchDispatchMode):
     def _change(self, size: int) -> None:
         self.alive += size
         self.peak = max(self.peak, self.alive)
-
-
-def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
-    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided)
-    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}

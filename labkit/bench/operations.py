@@ -36,8 +36,8 @@ def count_operations(work: Callable[[], object]) -> Counts:
     class Operations(TorchDispatchMode):
         def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = operation(*args, **(kwargs or {}))
-            name, new = operation.overloadpacket.__name__, _addresses(result) - _addresses((args, kwargs))
-            if new or operation._schema.is_mutable or not _addresses(result):
+            name, returned = operation.overloadpacket.__name__, storages(result).keys()
+            if returned - storages((args, kwargs)).keys() or operation._schema.is_mutable or not returned:
                 counts.by_name[name] += 1
             else:
                 counts.views += 1
@@ -55,5 +55,6 @@ def count_operations(work: Callable[[], object]) -> Counts:
     return counts
 
 
-def _addresses(values: Any) -> set[int]:
-    return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)}
+def storages(values: Any) -> dict[int, torch.UntypedStorage]:
+    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided)
+    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}

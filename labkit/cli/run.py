@@ -23,7 +23,8 @@ from labkit.data.task import Task
 from labkit.errors import LabkitError
 from labkit.foundation.files import write_atomically
 from labkit.foundation.models.hub import check_reachable
-from labkit.foundation.options import OPTIONS, SWITCH, parse
+from labkit.foundation.option_values import SWITCH
+from labkit.foundation.options import OPTIONS, parse
 
 ENGINE_FLAGS = {name: option for name, option in OPTIONS.items() if option.values.type}
 READER_FLAGS = [field.name for field in fields(ReadOptions)]

@@ -28,7 +28,6 @@ class Contender:
     problem: str = ""
 
     def attempt(self, setting: str) -> None:
-        print(f"  timing {self.name} {setting}", file=sys.stderr, flush=True)
         self.result = self.settings[setting]()
         if isinstance(self.result, Run):
             whole(self.result)
@@ -45,6 +44,7 @@ class Race:
         for contender in self.contenders:
             self._tune(contender)
         runners = {each: partial(each.attempt, each.best) for each in self.contenders if not each.problem}
+        print(f"  timing {repeats} rounds", file=sys.stderr, flush=True)
         for contender, seconds in race(runners, repeats, self.model.device).items():
             contender.seconds = seconds
 
@@ -86,6 +86,7 @@ class Race:
         for setting in contender.settings:
             try:
                 timings[setting] = timed(partial(contender.attempt, setting), self.model.device)[0]
+                print(f"  {timings[setting]:7.2f} s  {contender.name} {setting}", file=sys.stderr, flush=True)
             except Exception as error:  # a peer that cannot run here is reported, not left out in silence
                 if contender is self.contenders[0] or (isinstance(error, LabkitError) and "memory" not in str(error)):
                     raise
