@@ -10,13 +10,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from labkit.cli.flags import positive
 from labkit.errors import LabkitError
-from labkit.foundation.files import notebook_paths, write_atomically
+from labkit.foundation.files import free_place, notebook_paths, write_atomically
+from labkit.foundation.notebook import UPLOAD_MEGABYTES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,8 @@ def main(options: argparse.Namespace) -> int:
         return 0
     first = f"--LabApp.default_url=/lab/tree/{notebook_paths()[0].name}"
     command = [sys.executable, "-m", "jupyterlab", first, *options.foreign]
+    if not any("tornado_settings" in flag for flag in options.foreign):
+        command.append(f"--ServerApp.tornado_settings={{'websocket_max_message_size': {UPLOAD_MEGABYTES << 20}}}")
     if options.port:
         command.append(f"--port={options.port}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # in a container; the token is still required
@@ -108,21 +110,15 @@ def _update(target: Path, content: bytes, earlier: Version | None) -> tuple[str,
     if found.cells == new.cells:
         return "kept", target
     if earlier and found.cells == earlier.cells:
-        backup = _free_place(target.parent / "earlier" / target.name, theirs)
+        backup = free_place(target.parent / "earlier" / target.name, theirs)
         backup.parent.mkdir(exist_ok=True)
         write_atomically(backup, theirs)
         write_atomically(target, content)
         return "backed up", backup
-    newer = _free_place(target.with_stem(f"{target.stem}_newer"), content)
+    newer = free_place(target.with_stem(f"{target.stem}_newer"), content)
     if not earlier or earlier.cells != new.cells:  # only once, so that deleting it is a way to say no
         write_atomically(newer, content)
     return ("offered", newer) if newer.exists() else ("kept", target)
-
-
-def _free_place(path: Path, content: bytes) -> Path:
-    """`path`, with a number added if something else is there."""
-    places = (path if number == 1 else path.with_stem(f"{path.stem}_{number}") for number in count(1))
-    return next(place for place in places if not place.exists() or place.read_bytes() == content)
 
 
 def _read_record(path: Path) -> dict[str, Version]:

@@ -7,7 +7,7 @@ import sys
 from typing import Any, NoReturn
 
 from labkit.cli import bench, colab, download, lab, run
-from labkit.errors import LabkitError, unknown
+from labkit.errors import LabkitError, describe, unknown
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,3 +45,6 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # a full disk, or a name that the system refuses
+        print(f"labkit: {describe(error)}", file=sys.stderr)
+        return 2

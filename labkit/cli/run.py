@@ -1,15 +1,12 @@
 """Run a model on a file of prompts. Results go to standard output or a file, and progress to standard error."""
 
 import argparse
-import json
 import os
 import signal
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +14,18 @@ from tqdm import tqdm
 
 import labkit
 from labkit.cli.flags import add_device_flags
-from labkit.data.export import write_csv
+from labkit.cli.output import deliver
+from labkit.data.files import SENTENCE_TOKENS
 from labkit.data.tables import ReadOptions
 from labkit.data.task import Task
 from labkit.errors import LabkitError
-from labkit.foundation.files import write_atomically
+from labkit.foundation.files import existing_path, whole_path
 from labkit.foundation.models.hub import check_reachable
 from labkit.foundation.option_values import SWITCH
 from labkit.foundation.options import OPTIONS, parse
 
 ENGINE_FLAGS = {name: option for name, option in OPTIONS.items() if option.values.type}
+LONGEST_NAME = 255
 READER_FLAGS = [field.name for field in fields(ReadOptions)]
 
 
@@ -77,7 +76,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.draft:
         options["draft"] = "lookup" if arguments.draft == "lookup" else labkit.load(arguments.draft, **loading)
     prompts = task.as_chats().prompts if arguments.chat else task.prompts
-    if task.max_new_tokens > Task.max_new_tokens:  # the file's answers show that replies will be long
+    if task.max_new_tokens > SENTENCE_TOKENS:  # the file's answers show that replies will be long
         options.setdefault("max_new_tokens", task.max_new_tokens)
     stops = Stops()
     with stops.heard():
@@ -85,17 +84,13 @@ def main(arguments: argparse.Namespace) -> int:
             run = labkit.generate(model, prompts, on_progress=lambda done, _: bar.update(done - bar.n), **options)
             stops.writing = True
         rows = results(task, run)
-        # Files first: printing fails if the terminal or the pipe has closed.
-        placed = [keep(write, path) for write, path in ((partial(_write, rows), output), (run.save, save)) if path]
-    if output is None:
-        sys.stdout.buffer.write(_as_lines(rows))
-        sys.stdout.flush()
+        placed = deliver(rows, output, run, save)
     print(f"{run} in {run.seconds:.1f} s", *run.notes, sep="\n", file=sys.stderr)
     if task.answers:
         print(f"Accuracy: {task.score(run)}", file=sys.stderr)
     if run.interrupted:
         return 128 + (stops.received or signal.SIGINT)
-    return 0 if all(placed) else 2
+    return 0 if placed else 2
 
 
 def results(task: Task, run: "labkit.Run") -> list[dict[str, Any]]:
@@ -110,26 +105,23 @@ def results(task: Task, run: "labkit.Run") -> list[dict[str, Any]]:
 
 def _outputs(arguments: argparse.Namespace) -> list[Path | None]:
     """The whole paths of --output and --save. Checked before the run, so that no results are lost to a typo."""
-    paths = [path and path.expanduser().resolve() for path in (arguments.output, arguments.save)]
-    taken = {Path(arguments.file).expanduser().resolve()}
+    paths = [path and whole_path(path) for path in (arguments.output, arguments.save)]
+    taken = {whole_path(existing_path(arguments.file))}
     for path in filter(None, paths):
         if path in taken:
             raise LabkitError(f"{path.name} is named twice, and would be overwritten. Choose another name.")
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise LabkitError(f"Cannot write {path}. Give a file name in a folder that exists and can be written.")
+        if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+            raise LabkitError(
+                f"Cannot write {path!s:.200}. Give a file name in a folder that exists and can be written."
+            )
+        if len(os.fsencode(path.name)) > LONGEST_NAME:
+            raise LabkitError(
+                f"A file's name may have {LONGEST_NAME} bytes, and {path.name[:40]}… has more. Shorten it."
+            )
         taken.add(path)
     if arguments.output and arguments.output.suffix.lower() not in (".csv", ".jsonl"):
         raise LabkitError("--output must end in .csv or .jsonl. For the whole run as JSON, use --save.")
     return paths
-
-
-def _write(rows: list[dict[str, Any]], path: Path) -> None:
-    # The byte order mark tells a spreadsheet that the CSV is UTF-8.
-    write_atomically(path, write_csv(rows).encode("utf-8-sig") if path.suffix.lower() == ".csv" else _as_lines(rows))
-
-
-def _as_lines(rows: list[dict[str, Any]]) -> bytes:
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
 
 
 def _flag(name: str) -> str:
@@ -165,17 +157,3 @@ class Stops:
         self.received = self.received or number
         if not self.writing and (first or number == signal.SIGINT):  # a person may have to insist
             raise KeyboardInterrupt
-
-
-def keep(write: Callable[[Path], None], path: Path) -> bool:
-    """Write to `path`, making its folder again if it is gone, or else to a temporary folder. True if to `path`."""
-    with suppress(OSError):  # writing then says what is wrong
-        path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        write(path)
-        return True
-    except LabkitError as error:
-        rescue = Path(tempfile.mkdtemp(prefix="labkit-")) / path.name
-        write(rescue)
-        print(f"labkit: {error} The results are kept in {rescue}.", file=sys.stderr)
-        return False

@@ -10,7 +10,7 @@ from os import PathLike
 from typing import Any
 
 from labkit.data.scoring import is_worked
-from labkit.data.sources import parse_table, read_table
+from labkit.data.sources import read_table
 from labkit.data.tables import (
     ANSWER_NAMES,
     PROMPT_NAMES,
@@ -26,28 +26,23 @@ from labkit.data.tables import (
 from labkit.data.task import Task
 from labkit.errors import LabkitError, unknown
 
+SENTENCE_TOKENS = 32  # a model seldom gives an answer alone
 WORKING_TOKENS = 256  # where the answers show their working, the replies will too
 
 
 def read_prompts(source: str | PathLike[str], **options: Any) -> Task:
     """Read a file, or the Hub data set "hf:owner/name". The options are the fields of `ReadOptions`."""
-    chosen = _options(options)
-    return _task(read_table(source, chosen), chosen)
+    chosen = read_options(options)
+    return task_of(read_table(source, chosen), chosen)
 
 
-def read_upload(name: str, content: bytes | memoryview, **options: Any) -> Task:
-    """Read a file that is already in memory, as an upload widget gives it."""
-    chosen = _options(options)
-    return _task(parse_table(name, bytes(content), chosen), chosen)
-
-
-def _options(given: dict[str, Any]) -> ReadOptions:
+def read_options(given: dict[str, Any]) -> ReadOptions:
     for name in given.keys() - vars(ReadOptions()):
         raise unknown("option", name, vars(ReadOptions()))
     return ReadOptions(**given)
 
 
-def _task(table: Table, options: ReadOptions) -> Task:
+def task_of(table: Table, options: ReadOptions) -> Task:
     columns, of_answers = prompt_columns(table, options.prompt_column), answer_column(table, options.answer_column)
     # Say which columns were used, and how, so that a wrong guess is seen.
     source = ["prompts from " + " and ".join(map(repr, columns))] if len(table.columns) > 1 else []
@@ -74,7 +69,7 @@ def _task(table: Table, options: ReadOptions) -> Task:
     answers = read_answers(table, rows, of_answers, options.decimal) if of_answers else []
     source += [f"answers from {of_answers!r}"] if any(answers) else []
     task = Task(table.name, prompts, answers if any(answers) else None, ", ".join(source + table.notes), dict(skipped))
-    return replace(task, max_new_tokens=WORKING_TOKENS) if any(map(is_worked, answers)) else task
+    return replace(task, max_new_tokens=WORKING_TOKENS if any(map(is_worked, answers)) else SENTENCE_TOKENS)
 
 
 def _prompt(row: TableRow, columns: list[str], where: str) -> Any:

@@ -28,6 +28,11 @@ CONCLUSION = re.compile(
 UNIT = re.compile(r" \([^\d()]+\)\s*\Z")  # ASDiv's answers are like "9 (apples)"
 SENTENCE_END = re.compile(r"[.!?]\s|[。！？\n]")
 WRAPPING = " .,;:!?。！？\"'“”‘’«»`*"
+HEDGE = re.compile(r"\b(not|never|neither|or)\b|n['’]t\b")
+RULE = (
+    "A number is compared with the first number in the reply, or with its conclusion if the answer shows its working. "
+    'Any other answer must be the whole reply, or stand in its first sentence with no "not" or "or".'
+)
 PROSE_WORDS = 12  # nobody matches an answer longer than this word for word
 
 
@@ -90,7 +95,7 @@ class Mark:
 
 
 def mark(reply: str, answer: str) -> Mark:
-    """A number is compared by value. Other answers are compared with the whole reply, or with its first sentence."""
+    """By `RULE`."""
     expected = _result(answer)
     if (number := _whole_number(UNIT.sub("", expected))) is not None:
         found = _number_in(reply, is_worked(answer))
@@ -98,9 +103,19 @@ def mark(reply: str, answer: str) -> Mark:
     if not answer:
         return Mark("", reply.strip(), None)
     first = SENTENCE_END.split(reply.strip(), maxsplit=1)[0]
-    if _bare(first) == _bare(answer):
+    if _bare(first) == _bare(answer) or _states(first, answer, is_a_question=reply.strip()[len(first) :][:1] == "?"):
         return Mark(answer, first, True)
     return Mark(answer, reply.strip(), _bare(reply) == _bare(answer))
+
+
+def _states(sentence: str, answer: str, is_a_question: bool) -> bool:
+    """A single letter would be found as a word of any sentence, and "yes" or "no" must come first."""
+    words, answer = _bare(sentence), _bare(answer)
+    if answer in ("yes", "no"):
+        return words.startswith(f"{answer},")
+    found = re.search(rf"(?<![\w-]){re.escape(answer)}(?![\w-]|[.,:/]\d)", words)
+    is_hedged = is_a_question or sentence.endswith("?") or HEDGE.search(words.replace(answer, ""))
+    return bool(found) and len(answer) > 1 and not is_hedged
 
 
 def why_low(marks: Sequence[Mark], cut_off: int) -> str:

@@ -18,6 +18,7 @@ from bs4.dammit import UnicodeDammit
 from labkit.data.spreadsheets import read_delimited, read_lines, read_workbook
 from labkit.data.tables import FORMATS, ReadOptions, Table, TableRow, fold, is_chat, limited, listed
 from labkit.errors import LabkitError
+from labkit.foundation.files import existing_path
 from labkit.foundation.models.hub import BLOCKED, LIMITED, is_from_a_proxy, patiently, raised_to, waited_for
 
 OTHER_ENDINGS = {"": "txt", "text": "txt", "tab": "tsv", "ndjson": "jsonl"}
@@ -30,16 +31,16 @@ def read_table(source: str | os.PathLike[str], options: ReadOptions) -> Table:
     if source.startswith("hf:"):
         return read_hub(source.removeprefix("hf:").removeprefix("//datasets/"), options)
     try:
-        with open(os.path.expanduser(source), "rb") as file:
+        with open(path := existing_path(source), "rb") as file:
             content = file.read(options.most_bytes + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        raise LabkitError(f"Cannot read {source!r}: {cause}. Give a file's path or 'hf:owner/name'.") from None
-    return parse_table(source, content, options)
+        raise LabkitError(f"Cannot read {source!r:.200}: {cause}. Give a file's path or 'hf:owner/name'.") from None
+    return parse_table(str(path), content, options)
 
 
 def parse_table(path: str, content: bytes, options: ReadOptions) -> Table:
-    name = " ".join(PureWindowsPath(path).name.splitlines())  # a Windows path splits at both kinds of slash
+    name = " ".join(PureWindowsPath(path).name.strip().splitlines())  # a Windows path splits at both kinds of slash
     options.check_bytes(name, len(content))
     if content.startswith(b"\x1f\x8b"):
         content = _gunzip(name, content, options.most_bytes)

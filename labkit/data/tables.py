@@ -15,7 +15,7 @@ FORMATS = ("txt", "csv", "tsv", "json", "jsonl", "parquet", "xlsx")
 
 # The columns looked for when none is named. The first name of each list wins over the rest.
 PROMPT_NAMES = ("prompt", "prompts", "question", "questions", "text", "input", "instruction", "messages")
-ANSWER_NAMES = ("answer", "answers", "expected", "expected answer", "target")
+ANSWER_NAMES = ("answer", "answers", "expected", "expected answer", "correct answer", "target")
 FLAG_TYPES = {"header_row": int, "max_megabytes": int, "skip_empty": bool}  # the other options are strings
 
 

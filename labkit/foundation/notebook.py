@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from html import escape
 from typing import Any
 
+UPLOAD_MEGABYTES = 200  # what `labkit lab` lets through. Jupyter's own limit is 10
 CELL = "padding:3px 8px;text-align:left;vertical-align:top;border-bottom:1px solid #8884"
 
 

@@ -28,6 +28,7 @@ from labkit.foundation.option_values import (
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MOST_TOKENS = 10**9
 MODELS_OWN = "model"  # as eos_token_id
 CHOOSING, BATCHING, MEMORY, SPECULATION, HARDWARE, OTHER = (
     "Choosing tokens",
@@ -51,7 +52,7 @@ ELSEWHERE = {  # names that other libraries use, and what to give instead
     "num_speculative_tokens": "draft_tokens",
     "num_assistant_tokens_schedule": "draft_schedule",
     "max_length": "max_new_tokens, which does not count the prompt",
-    "max_tokens": "max_new_tokens",
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
     "do_sample": "a temperature above 0 to sample",
     "use_cache": "cache, which may be 'none'",
     "cache_implementation": "cache",
@@ -59,8 +60,18 @@ ELSEWHERE = {  # names that other libraries use, and what to give instead
     "past_key_values": "prefix, from labkit.prefill or Prefix.from_transformers",
     "prefill_chunk_size": "chunk_size",
     "logits_processor": "logits_processors",
-    "streamer": "on_token",
-    "num_return_sequences": "the prompt several times to sample, or read run.beams",
+    **dict.fromkeys(("streamer", "stream"), "on_token, a function that is called with each token and its text"),
+    **dict.fromkeys(
+        ("num_return_sequences", "n", "best_of"),
+        "the prompt several times to sample, as in [prompt] * 4, or read run.beams",
+    ),
+    "logprobs": "nothing: run.logprobs has that of each chosen token",
+    "ignore_eos": "eos_token_id=None",
+    **dict.fromkeys(
+        ("min_p", "min_tokens", "min_new_tokens", "logit_bias", "bad_words", "bad_words_ids", "suppress_tokens")
+        + ("no_repeat_ngram_size", "presence_penalty", "frequency_penalty", "prefix_allowed_tokens_fn"),
+        "logits_processors, which takes transformers' own and yours",
+    ),
     "attention_mask": "each prompt without its pads: labkit makes the masks",
     "pad_token_id": "each prompt without its pads: labkit adds and hides them",
 }
@@ -89,7 +100,7 @@ class Options:
     max_new_tokens: Any = option(
         None,
         CHOOSING,
-        whole(0),
+        whole(0, MOST_TOKENS),
         "The most tokens that a reply may have.",
         unset="64, or what the context leaves; for Whisper, all of that",
         per_row=True,
@@ -100,11 +111,12 @@ class Options:
         STOPS,
         "Strings that end a reply.",
         "They are matched in the generated text only, and the earliest match wins.",
+        unset="the checkpoint's",
         per_row=True,
     )
     stop_when: Any = option(None, CHOOSING, FUNCTION, "`function(token_ids, text)`, true to end a reply.", per_row=True)
     eos_token_id: Any = option(
-        MODELS_OWN, CHOOSING, whole(0), "The id or ids that end a reply.", "`None` or `[]` for none."
+        MODELS_OWN, CHOOSING, whole(0, MOST_TOKENS), "The id or ids that end a reply.", "`None` or `[]` for none."
     )
     temperature: Any = option(
         None,
@@ -126,6 +138,7 @@ class Options:
         CHOOSING,
         number("a number, above 0", lambda x: x > 0),
         "Above 1, tokens that have appeared become less likely.",
+        unset="the checkpoint's",
     )
     seed: Any = option(
         None,
@@ -133,7 +146,7 @@ class Options:
         whole(0),
         "Makes sampling repeatable, in any batch.",
         "A row's tokens depend on the seed and its prompt. Copies of a prompt get different samples.",
-        unset="random",
+        unset="a new one, kept in run.settings",
         per_row=True,
     )
     logits_processors: Sequence[Callable[..., Any]] = option(
@@ -264,7 +277,11 @@ class Options:
         "that cannot fit alone is refused with the size that it needs.",
     )
     cache_capacity: int | None = option(
-        None, MEMORY, whole(1), "Slots that the static cache reserves for each row.", unset="prompt + new tokens − 1"
+        None,
+        MEMORY,
+        whole(1, MOST_TOKENS),
+        "Slots that the static cache reserves for each row.",
+        unset="prompt + new tokens − 1",
     )
     block_size: int = option(
         16,
@@ -286,11 +303,11 @@ class Options:
     window: int | None = option(
         None,
         MEMORY,
-        whole(1),
+        whole(1, MOST_TOKENS),
         "Let a token see only this many of the latest. Lossy.",
         "For a model without a window of its own. It brings the sliding cache.",
     )
-    sink_tokens: int = option(0, MEMORY, whole(0), "First tokens that stay in view of a forced window.")
+    sink_tokens: int = option(0, MEMORY, whole(0, MOST_TOKENS), "First tokens that stay in view of a forced window.")
 
     draft: Any = option(
         None,
@@ -314,7 +331,7 @@ class Options:
         SPECULATION,
         one_of("constant", "heuristic", "adaptive", or_function=True),
         "How that number changes from round to round.",
-        "Or `function(drafted, accepted)` returning the next k. The adaptive schedule reads the clock, so seeded "
+        "Or `function(drafted, accepted)` returning the next k. The adaptive schedule reads the clock, so "
         "sampling uses the heuristic one in its place.",
         unset="constant if draft_tokens is given, else adaptive",
         only_with=lambda o: o.draft,
@@ -397,6 +414,12 @@ class Options:
         if len(value) != rows:
             raise LabkitError(f"{name} has {len(value)} values for {rows} prompts. Give one value, or one for each.")
         return value
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether the caller's own code runs between passes."""
+        values = (getattr(self, name) for name in OPTIONS)
+        return any(any(map(callable, each)) if isinstance(each, list | tuple) else callable(each) for each in values)
 
     def for_gpu(self, device_type: str) -> bool:
         return self.tuned_for == "gpu" or (self.tuned_for is None and device_type != "cpu")

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import permutations
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -101,6 +102,7 @@ CACHE = (
 
 _POSITIONS = "range(row.cached, row.cached + len(row.unfed))"
 _MASK = "torch.cat([old, new], dim=1)"
+_RETURNED = {"the ids": "input_ids", "the mask": _MASK, "the positions": "position_ids"}
 BATCH = (
     edit(
         "The positions start from 0 in every pass. They go on from `row.cached`.", _POSITIONS, "range(len(row.unfed))"
@@ -126,6 +128,14 @@ BATCH = (
         "The pads are on the right, where the engine reads each row's logits. Put them on the left.",
         "[0] * (width - len(each)) + list(each)",
         "list(each) + [0] * (width - len(each))",
+    ),
+    *(
+        edit(
+            f"You return {', '.join(order)}. The order is `input_ids`, `attention_mask`, `position_ids`.",
+            f"return {', '.join(_RETURNED.values())}",
+            f"return {', '.join(map(_RETURNED.__getitem__, order))}",
+        )
+        for order in list(permutations(_RETURNED))[1:]
     ),
 )
 

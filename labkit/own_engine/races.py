@@ -108,6 +108,7 @@ def race_transformers(model: Model, workload: Workload, max_rows: int) -> Score:
 def race_labkit(model: Model, workload: Workload, switches: dict[str, Any]) -> Score:
     options = {"max_rows": switches["max_rows"], "draft": "lookup", "draft_tokens": switches["draft_length"]}
     options |= {"max_new_tokens": list(workload.limits), "eos_token_id": workload.stop_ids(model)}
+    options["repetition_penalty"] = 1
     run = generate(model, workload.ids(model), **options)
     return Score(run.token_ids, run.seconds, len(run.trace), run.trace.tokens_computed)
 

@@ -4,6 +4,7 @@ import ast
 import builtins
 import inspect
 import linecache
+import os
 import symtable
 import sys
 import textwrap
@@ -15,7 +16,7 @@ from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.exercises.attempt import functions_of
-from labkit.foundation.files import write_atomically
+from labkit.foundation.files import free_place, write_atomically
 from labkit.foundation.notebook import download, folded
 from labkit.own_engine import engine
 from labkit.own_engine.copies import SOURCE, Pieces, assemble
@@ -31,12 +32,10 @@ class EngineFile:
     credit: str
 
     def save(self, path: str | Path = NAME) -> None:
-        """It never writes over a file, since that may hold the learner's later edits."""
-        if not isinstance(path, str | Path):
-            raise LabkitError(f"Give a file name, such as {NAME!r}, not a {type(path).__name__}.")
-        target = Path(path).expanduser()
-        if target.exists() and not (target.is_file() and target.read_bytes() == self.text.encode()):
-            raise LabkitError(f"{target} exists already. Give another name, or delete it first.")
+        """A file of that name may hold the learner's later edits, so this one then gets a number."""
+        if not isinstance(path, str | Path) or not Path(path).name:
+            raise LabkitError(f"Give a file name, such as {NAME!r}, not {path!r:.80}.")
+        target = free_place(Path(os.path.expanduser(path)), self.text.encode())
         write_atomically(target, self.text.encode())
         print(f"Wrote {target}. Try it: python {target}")
 
@@ -119,8 +118,11 @@ def _import_line(name: str, value: Any) -> str:
         home, line = value.__name__, f"import {value.__name__}" + f" as {name}" * (name != value.__name__)
     else:
         homes = [str(getattr(value, "__module__", "")), "torch", "torch.nn.functional", "math"]
-        home = next((home for home in homes if getattr(sys.modules.get(home), name, None) is value), "")
-        line = f"from {home} import {name}"
+        places = ((home, own) for home in homes for own in (name, str(getattr(value, "__name__", ""))))
+        home, own = next(
+            (each for each in places if getattr(sys.modules.get(each[0]), each[1], None) is value), ("", "")
+        )
+        line = f"from {home} import {own}" + f" as {name}" * (name != own)
     if home.partition(".")[0] not in LIBRARIES:
         raise LabkitError(
             f"Your code uses `{name}`, which cannot go into a file that needs only torch and transformers. "

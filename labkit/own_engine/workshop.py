@@ -56,16 +56,23 @@ class Workshop:
     def check(self, *pieces: Any, raises: bool = False, show_solution: bool = True) -> StageResult:
         """Run the model with the functions or the class of one stage. The keywords are those of `exercises.check`."""
         stage, named = _stage_of(pieces)
-        self.solved.pop(stage, None)
-        small = stage.check_small(named)
-        if any(answer.blank for answer in small.answers):  # of two pieces, one may still be a stub
-            result = StageResult(stage, "unsolved")
-            if not raises:  # a grader need not wait for ours to run
-                run = self._inspect(self._pieces(stage), self.drill, stage)
-                result = replace(result, inspection=run, remark=self._standing(stage, "Ours"))
-        else:
-            result = self._try(stage, named, StageResult(**vars(small)))
+        earlier = self.solved.copy()
+        try:
+            self.solved.pop(stage, None)
+            result = self._judge(stage, named, runs_ours=not raises)  # a grader need not wait for ours to run
+        except BaseException:  # after an interrupt there is no verdict, so the last one stands
+            self.solved = earlier
+            raise
         return result.delivered(raises, show_solution)
+
+    def _judge(self, stage: Stage, named: Pieces, runs_ours: bool) -> StageResult:
+        small = stage.check_small(named)
+        if not any(answer.blank for answer in small.answers):  # of two pieces, one may still be a stub
+            return self._try(stage, named, StageResult(**vars(small)))
+        if not runs_ours:
+            return StageResult(stage, "unsolved")
+        run = self._inspect(self._pieces(stage), self.drill, stage)
+        return StageResult(stage, "unsolved", inspection=run, remark=self._standing(stage, "Ours"))
 
     def scoreboard(self) -> Scoreboard:
         """Every stage on the same workload, beside transformers and labkit. What has not run yet runs now."""

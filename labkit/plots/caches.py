@@ -1,11 +1,13 @@
 """What the cache holds, pass by pass."""
 
 from itertools import groupby
+from typing import Any
 
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from labkit.errors import LabkitError, expect
+from labkit.foundation.image_tokens import image_of, images_in
 from labkit.foundation.request.prefix import PrefixCache
 from labkit.foundation.results.run import Run
 from labkit.plots.style import (
@@ -31,6 +33,8 @@ EMPTY = ("white", "....")
 def draw_memory(run: Run) -> Picture:
     """The cache's slots in memory order, one line for each pass. The run needs `map_memory=True`."""
     expect("run", run, Run)
+    if not run.environment.get("keeps_keys", True):
+        raise LabkitError("This model keeps a state for each row, and no keys, so it has no slots to draw.")
     passes = [(number, pass_) for number, pass_ in enumerate(run.trace) if pass_.memory_map]
     if not passes:
         raise LabkitError("This run kept no map of its memory. Run it with map_memory=True.")
@@ -115,7 +119,7 @@ NODES = {"held, not reused yet": (BLUE, ""), "↺ n: reused n times": (GREEN, ""
 def draw_prefix_tree(cache: PrefixCache) -> Picture:
     """A `PrefixCache`: each line is a branch, which goes on from the box above its left end."""
     expect("cache", cache, PrefixCache)
-    branches = sorted(cache.branches(), key=lambda branch: branch[0])
+    branches = sorted(cache.branches(), key=lambda branch: [(int(each), image_of(each)) for each in branch[0]])
     if not branches:
         raise LabkitError("The prefix cache is empty. Pass it to generate as prefix= first.")
     lines, last, placed = -1, list[int](), []
@@ -125,6 +129,7 @@ def draw_prefix_tree(cache: PrefixCache) -> Picture:
         last = tokens
     placed = [node for node in placed if node[3] < MAX_BRANCHES]
     height, widest = placed[-1][3] + 1, max(len(node[0]) for node in placed)
+    images = images_in(token for branch in branches for token in branch[0])
     picture, tokenizer = Picture(1.3 + 0.46 * height), cache.model.tokenizer
     axes = picture.subplots()
     for tokens, start, hits, line in placed:
@@ -134,7 +139,7 @@ def draw_prefix_tree(cache: PrefixCache) -> Picture:
         if above:
             axes.plot([start, start], [max(above) + 0.4, line + 0.4], color=INK, linewidth=1.2)
         room = int(125 * (len(tokens) - start) / widest)  # characters
-        text = " ".join((tokenizer.decode(tokens[start:], skip_special_tokens=True) if tokenizer else "").split())
+        text = _branch_text(tokenizer, tokens[start:], images)
         state = "✗" if hits is None else f"↺ {hits}" if hits else ""
         words = [text if len(text) <= room else text[: room - 1] + "…"] if room > 5 and text else []
         label = "\n".join([*words, *([state] if state and room > 2 else [])])
@@ -145,3 +150,12 @@ def draw_prefix_tree(cache: PrefixCache) -> Picture:
     tidy(axes, f"{cache}{more}", "tokens from the start of the text")
     legend(picture, NODES)
     return picture
+
+
+def _branch_text(tokenizer: Any, tokens: list[int], images: list[int]) -> str:
+    """An image's tokens have no text, and may have marks between them, such as those of its tiles."""
+    pieces = []
+    for image, run in groupby(tokens, image_of):
+        text = tokenizer.decode(list(run), skip_special_tokens=True) if tokenizer and not image else ""
+        pieces.append(f"[image {images.index(image) + 1}]" if image else " ".join(text.split()))
+    return " ".join(piece for piece, _ in groupby(filter(None, pieces)))

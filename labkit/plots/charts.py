@@ -84,7 +84,14 @@ def draw_bars(categories: Sequence[str], series: Series, y_label: str, title: st
     axes.margins(y=0.12)
     tidy(axes, title, "", y_label)
     if len(series) > 1:
-        picture.legend(loc="outside lower center", ncols=len(series), frameon=False, fontsize=9)
+        picture.legend(
+            [bars[0] for bars in axes.containers],
+            list(series),
+            loc="outside lower center",
+            ncols=len(series),
+            frameon=False,
+            fontsize=9,
+        )
     return picture
 
 
@@ -106,7 +113,7 @@ def _lines(
         axes.yaxis.set_minor_formatter(lambda y, _: f"{y:,g}" if few_decades and f"{y:e}"[0] in "25" else "")
     else:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.25)
-    axes.legend(frameon=False, fontsize=9)
+    axes.legend(axes.lines[-len(series) :], list(series), frameon=False, fontsize=9)  # or it skips a name like "_a"
 
 
 def _ticks(axes: Axes, x: Sequence[float]) -> None:

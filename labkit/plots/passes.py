@@ -44,7 +44,7 @@ def draw_pass(
     if len(pass_.feeds) > MAX_ROWS:
         title += f" ({MAX_ROWS} of {len(pass_.feeds)} rows)"
     sheet = sheet_of(pass_, row, foreign or {}, foreign if mark and pass_.model == "target" else None)
-    sheet.title, sheet.labels = title, run.labels
+    sheet.title, sheet.labels, sheet.attends = title, run.labels, run.environment.get("keeps_keys", True)
     if pass_.model == "target" and run.environment.get("takes_positions") is False:
         sheet.position_title += ": this model is given none, and works them out itself"
     return Pen(sheet).draw()

@@ -76,6 +76,7 @@ class Sheet:
     # A query's column -> which keys are visible, and wrong.
     mask: Callable[[int], tuple[Sequence[bool], Sequence[bool]]]
     position_title: str = "position_ids"
+    attends: bool = True  # or else the model has only recurrent layers
 
 
 def shown_columns(sheet: Sheet) -> list[int | None]:
@@ -127,12 +128,15 @@ class Pen:
         self.heading("input_ids: the tokens that are fed, each with its role and id")
         self.line("column", 0.17, lambda column: self.text(column, str(self.columns[column]), 0.17, colour=FAINT))
         self.table(0.36, "token", self._fed)
-        self.heading(sheet.position_title)
-        self.table(0.2, "position", self._position)
-        self.heading(sheet.key_title)
-        self.table(0.36, "key", self._key)
-        self.heading(sheet.mask_title)
-        self._mask()
+        if sheet.attends:
+            self.heading(sheet.position_title)
+            self.table(0.2, "position", self._position)
+            self.heading(sheet.key_title)
+            self.table(0.36, "key", self._key)
+            self.heading(sheet.mask_title)
+            self._mask()
+        else:
+            self.heading("This model has no positions, keys or mask. It folds each row's tokens into a state.")
         self._legend()
         boxes = sorted(self.boxes, key=lambda box: box[2])  # the marked ones on top
         corners, colours, marks = zip(*boxes, strict=True)
@@ -218,13 +222,13 @@ class Pen:
 
     def _legend(self) -> None:
         cells = [cell for line in self.sheet.lines.values() for cell in line]
-        present = {cell.role for cell in cells} | {cell.fed.role for cell in cells if cell.fed}
+        present = {cell.role for cell in cells if self.sheet.attends} | {cell.fed.role for cell in cells if cell.fed}
         entries = [
             (words if role == "pad" else f"{letter}: {words}", colour, False)
             for role, (colour, letter, words) in ROLES.items()
             if role in present
         ]
-        entries += [("may look", "#3b5670", False), ("may not", "white", False)]
+        entries += [("may look", "#3b5670", False), ("may not", "white", False)] * self.sheet.attends
         entries += [("wrong", "white", True)] * any(marked for _, _, marked in self.boxes)
         self.y, x = self.y + 0.14, 0.1
         for words, colour, marked in entries:

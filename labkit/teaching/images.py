@@ -7,7 +7,7 @@ from PIL import Image
 
 from labkit.errors import LabkitError
 from labkit.foundation.image_tokens import ImageToken
-from labkit.foundation.inputs.image_cache import read_image
+from labkit.foundation.inputs.image_files import read_image
 from labkit.foundation.models.model import Model
 from labkit.foundation.options import parse
 from labkit.foundation.request.generate import make_engine, run_job

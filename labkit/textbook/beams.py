@@ -55,13 +55,21 @@ class BeamEngine(Engine):
             row.slot_table.cached = feed.end
             if feed.logits and not feed.wasted:
                 feed.gained = 1
+        beams: dict[int, list[Row]] = defaultdict(list)  # by prompt
+        for beam in self.scheduler.running:
+            beams[beam.index].append(beam)
         for index, candidates in self.candidates.items():
-            self.advance(index, sorted(candidates, key=lambda candidate: -candidate.score))
+            beams[index] = self.advance(beams[index], candidates)
+        self.scheduler.running = [beam for own in beams.values() for beam in own]
         self.candidates.clear()
 
-    def advance(self, index: int, candidates: list[Candidate]) -> None:
-        if not candidates[0].score > -math.inf:
-            raise NoToken(candidates[0].beam)
+    def advance(self, old: list[Row], candidates: list[Candidate]) -> list[Row]:
+        """A prompt's beams, one token later."""
+        candidates = [each for each in candidates if each.score > -math.inf]  # or it is banned
+        if not candidates:
+            raise NoToken(old[0])
+        candidates.sort(key=lambda candidate: -candidate.score)
+        index = old[0].index
         finished = self.finished[index]
         going_on: list[Row] = []
         for rank, candidate in enumerate(candidates):
@@ -75,12 +83,12 @@ class BeamEngine(Engine):
                 finished.append(beam)
         finished.sort(key=lambda beam: -beam.score)
         del finished[self.width :]
-        old = [row for row in self.scheduler.running if row.index == index]
         if going_on and self.may_improve(going_on[0], finished):
             self.hand_tables_on(old, going_on)
-        else:
-            self.best[index] = finished[0]
-            self.end(old, finished[0])
+            return going_on
+        self.best[index] = finished[0]
+        self.end(old, finished[0])
+        return old
 
     def may_improve(self, beam: Row, finished: list[Row]) -> bool:
         return len(finished) < self.width or self.normalised(beam) > finished[-1].score
@@ -96,7 +104,6 @@ class BeamEngine(Engine):
         for place, child in enumerate(new):
             if any(child.slot_table is sibling.slot_table for sibling in new[:place]):
                 child.slot_table = self.store.fork(child.slot_table, child.index)
-        self.scheduler.running = [row for row in self.scheduler.running if row not in old] + new
 
     def end(self, beams: list[Row], best: Row) -> None:
         """The running beams end too, and idle like any finished row until they are dropped."""

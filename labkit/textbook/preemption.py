@@ -15,17 +15,28 @@ from labkit.textbook.scheduler import PREEMPTED, Scheduler
 
 class PreemptingScheduler(Scheduler):
     def fits(self, newcomers: list[Row]) -> bool:
-        """There must be room for every token that is known so far, and for each row's next one."""
         if not self.running:
             return True  # the plan has checked that any row fits alone
+        return self.promised + self.needs(newcomers) <= self.store.room
+
+    def needs(self, rows: list[Row]) -> int:
+        """Slots for every token that is known so far, and for each row's next one."""
         needed = 0
-        for row in [*self.prefixes, *self.running, *newcomers]:
-            length = (
-                len(row.tokens) if row.is_prefix else min(len(row.tokens) + 1, row.slots_needed)
-            )
+        for row in rows:
+            length = len(row.tokens)
+            if not row.is_prefix:
+                length = min(length + 1, row.slots_needed)
             inherited = len(row.parent.tokens) if row.parent else 0
             needed += self.store.cost(row.slot_table, length - max(len(row.slot_table), inherited))
-        return needed <= self.store.room
+        return needed
+
+    def take_stock(self) -> None:
+        super().take_stock()
+        self.promised = self.needs([*self.prefixes, *self.running]) if self.waiting else 0
+
+    def open_tables(self, row: Row) -> None:
+        self.promised += self.needs(self.tables_to_open(row))
+        super().open_tables(row)
 
     def next_pass(self) -> dict[Row, int]:
         counts = super().next_pass()

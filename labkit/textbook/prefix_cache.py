@@ -7,10 +7,9 @@ When the cache is full, it evicts the leaf that was used longest ago (LRU). Only
 keys of a node are of no use without those of its parent.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, field
 
 import torch
 
@@ -30,13 +29,12 @@ class CachedKeys:
     """The keys and values of the tokens that one node adds to its parent."""
 
     layers: Layers
-    last_used: int  # by the cache's own count
     hits: int = 0
 
     def cut(self, start: int, end: int | None = None) -> "CachedKeys":
         """A copy, since a view would keep the whole alive."""
         layers = {n: [part[start:end].clone() for part in pair] for n, pair in self.layers.items()}
-        return CachedKeys(layers, self.last_used, self.hits)
+        return CachedKeys(layers, self.hits)
 
     @property
     def nbytes(self) -> int:
@@ -47,13 +45,12 @@ class RadixCache:
     def __init__(self, memory_limit: float) -> None:
         self.memory_limit = memory_limit  # bytes
         self.hits = self.evictions = 0  # tokens that were reused, and that were dropped
-        self.ticks = count()
         self.clear()
 
     def clear(self) -> None:
         self.nbytes = 0
         self.tree = PrefixTree()
-        self.keys: dict[Node, CachedKeys] = {}
+        self.keys: OrderedDict[Node, CachedKeys] = OrderedDict()  # the least recently used first
         self.evicted: list[list[int]] = []
 
     def cached_length(self, token_ids: list[int]) -> int:
@@ -80,22 +77,22 @@ class RadixCache:
             whole = self.keys[lower]
             self.keys[node] = whole.cut(0, len(tokens) - node.start)
             self.keys[lower] = whole.cut(len(tokens) - node.start)
-        now = next(self.ticks)
-        for each in path_to(node):
-            self.keys[each].last_used = now
+        for each in reversed(path_to(node)):  # a parent after its child, so the oldest is a leaf
+            self.keys.move_to_end(each)
         return path_to(node)
 
-    def add(self, tokens: list[int], layers: Layers) -> None:
-        """`layers` are those of the last tokens, which it does not hold yet."""
-        new = self.keys[self.tree.insert(tokens)] = CachedKeys(layers, next(self.ticks))
-        self.nbytes += new.nbytes
+    def add(self, tokens: list[int], keys: CachedKeys) -> None:
+        """`keys` are those of the last tokens, which it does not hold yet."""
+        self.keys[self.tree.insert(tokens)] = keys
+        self.nbytes += keys.nbytes
+        self.touch(tokens)
 
     def make_room(self, size: float, keep: list[Node]) -> None:
         while self.nbytes + size > self.memory_limit:
-            leaves = [node for node in self.keys if not node.children and node not in keep]
-            if not leaves:
+            oldest = next(iter(self.keys), None)
+            if oldest is None or oldest in keep:
                 return
-            self.evict(min(leaves, key=lambda leaf: self.keys[leaf].last_used))
+            self.evict(oldest)
 
     def evict(self, leaf: Node) -> None:
         assert isinstance(leaf.parent, Node)
@@ -113,24 +110,25 @@ class RadixCache:
                 yield tokens, held, None
 
 
-@dataclass(frozen=True)
+@dataclass
 class PrefixCaching(Listener):
     cache: RadixCache
     store: Store
     adds: bool  # or else it only reads
-    lock: AbstractContextManager  # runs in several threads may share a cache
+    counted: dict[Row, int] = field(default_factory=dict)  # a preempted row loads its hits again
 
     def begin(self, rows: list[Row]) -> None:
         cache = self.cache
         for row in rows:
             # A row must feed its last token, to get logits.
             tokens = row.tokens if row.is_prefix else row.tokens[:-1]
-            with self.lock:
-                start, end = row.slot_table.cached, cache.cached_length(tokens)
-                if end > start and load_keys(self.store, row, cache.read(tokens, start, end), end):
-                    cache.hits += end - start
-                    for node in cache.touch(tokens[:end]):
-                        cache.keys[node].hits += len(node.tokens) > start
+            start, end = row.slot_table.cached, cache.cached_length(tokens)
+            if end > start and load_keys(self.store, row, cache.read(tokens, start, end), end):
+                start = max(start, self.counted.get(row, 0))
+                self.counted[row] = max(start, end)
+                cache.hits += self.counted[row] - start
+                for node in cache.touch(tokens[:end]):
+                    cache.keys[node].hits += len(node.tokens) > start
 
     def leave(self, row: Row) -> None:
         if not self.adds:
@@ -139,14 +137,13 @@ class PrefixCaching(Listener):
         token_bytes = sum(part[0].nbytes for parts in pool.layers.values() for part in parts)
         # Of a row that is too long, keep the beginning.
         tokens = row.tokens[: int(min(table.cached, cache.memory_limit / token_bytes))]
-        with self.lock:
-            held = cache.cached_length(tokens)
-            path = cache.touch(tokens[:held])
-            if held < len(tokens):
-                cache.make_room((len(tokens) - held) * token_bytes, keep=path)
-                slots = put(table.slots[held : len(tokens)], pool.device)
-                stored = {n: pool.read(n, slots[None]) for n in sorted(pool.layers)}
-                cache.add(tokens, {n: tokens_first(pair) for n, pair in stored.items()})
+        held = cache.cached_length(tokens)
+        path = cache.touch(tokens[:held])
+        if held < len(tokens):
+            cache.make_room((len(tokens) - held) * token_bytes, keep=path)
+            slots = put(table.slots[held : len(tokens)], pool.device)
+            layers = {n: tokens_first(pool.read(n, slots[None])) for n in sorted(pool.layers)}
+            cache.add(tokens, CachedKeys(layers))
 
 
 def load_keys(store: Store, row: Row, layers: Layers, end: int) -> bool:

@@ -1,17 +1,19 @@
 """Sampling: draw each token at random, by the model's probabilities, instead of taking the best.
 
 All the tokens of a pass are drawn at once, so a GPU launches no more kernels for many rows than for
-one. A seeded row still gets the same tokens in any batch, because its random numbers depend only on
+one. A row still gets the same tokens in any batch, because its random numbers depend only on
 its seed and on how far it has come. Logits processors, which edit the scores first, see the row's
 own history and no pads.
 """
 
 import hashlib
-import secrets
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 
 from labkit.textbook.device import put
 from labkit.textbook.row import Processor, SamplePoint
@@ -19,14 +21,15 @@ from labkit.textbook.row import Processor, SamplePoint
 # (points, scores [points, vocabulary]) -> scores
 BatchProcessor = Callable[[list[SamplePoint], torch.Tensor], torch.Tensor]
 
-LEVELS = 2**31 - 1  # between 0 and 1, in the random numbers that a device makes
+# A run that is given no seed takes one of these. They draw in two rounds, which is far quicker.
+DRAWN_SEEDS = range(9 * 10**9, 10**10)
 
 
 @dataclass(frozen=True)
 class Sampler:
     processors: Sequence[BatchProcessor] = ()  # for all rows, such as the repetition penalty
     filters: Sequence[Processor] = ()  # top-k and top-p, which cut the unlikely tokens off
-    seeded: bool = False
+    in_two_rounds: bool = False  # see `draw`
 
     def process(self, points: list[SamplePoint], scores: torch.Tensor) -> torch.Tensor:
         """scores [points, vocabulary] -> the same, after our processors and each row's own."""
@@ -66,35 +69,47 @@ class Sampler:
     def uniform(
         self, points: list[SamplePoint], model: str, like: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Random numbers from 0 to 1: [points] to check a guess with, and [points, vocabulary].
+        """Random numbers from 0 to 1: [points] to check a guess with, and a line of noise for each.
 
-        No token's number may be 0, or it would win with any weight. In float32, 1 in 17 million is.
+        They come from the CPU, since a GPU's generator gives others for the same seed. They are
+        made in float64: a token whose number is 0 wins, and in float32 one in 17 million is.
         """
-        vocabulary = like.shape[1]
-        if not self.seeded:  # nobody can ask for these again, so the device makes them all at once
-            random = torch.Generator(like.device).manual_seed(secrets.randbits(63))
-            shape = len(points), 1 + vocabulary
-            levels = torch.empty(shape, dtype=torch.int32, device=like.device)
-            numbers = levels.random_(1, LEVELS, generator=random) / LEVELS
-            return numbers[:, 0], numbers[:, 1:]
-        # A GPU's generator gives other numbers for the same seed, so these come from the CPU.
-        numbers = torch.zeros(len(points), 1 + vocabulary, device="cpu")
-        for line, point in zip(numbers, points, strict=True):
-            if point.row.temperature:
-                random = torch.Generator("cpu").manual_seed(seed_of(point, model))
-                if point.guess is not None:
-                    line[0] = torch.rand((), generator=random, device="cpu")
-                line[1:] = torch.rand(
-                    vocabulary, generator=random, dtype=torch.double, device="cpu"
-                )
+        width = like.shape[1]
+        if self.in_two_rounds:
+            width = min(width, 2 * math.ceil(width**0.5))
+            randoms = [np.random.default_rng(seed_of(point, model)) for point in points]
+            numbers = torch.from_numpy(np.stack([each.random(1 + width) for each in randoms]))
+            numbers = numbers.float().clamp(max=1 - 2**-24)
+        else:
+            numbers = torch.zeros(len(points), 1 + width, device="cpu")
+            for line, point in zip(numbers, points, strict=True):
+                if point.row.temperature:
+                    random = torch.Generator("cpu").manual_seed(seed_of(point, model))
+                    if point.guess is not None:
+                        line[0] = torch.rand((), generator=random, device="cpu")
+                    line[1:] = torch.rand(width, generator=random, dtype=torch.double, device="cpu")
         numbers = put(numbers, like.device, torch.float32)
         return numbers[:, 0], numbers[:, 1:]
 
 
 def draw(weights: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-    """Both [points, vocabulary] -> tokens [points], each with a chance in proportion to its weight.
+    """[points, vocabulary] -> tokens [points], each with a chance in proportion to its weight.
 
-    It is a race: a token gets a random time, divided by its weight, and the quickest one wins.
+    With a random number for each token, that is one race. With fewer, the vocabulary is cut into
+    groups: first the groups race by their total weights, and then the tokens of the winner.
+    """
+    if noise.shape == weights.shape:
+        return race(weights, noise)
+    size = noise.shape[1] // 2
+    groups = F.pad(weights, (0, size * size - weights.shape[1])).unflatten(1, (size, size))
+    group = race(groups.sum(-1), noise[:, :size])
+    members = groups.take_along_dim(group[:, None, None], dim=1)[:, 0]  # [points, size]
+    return group * size + race(members, noise[:, size:])
+
+
+def race(weights: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """Each gets a random time, divided by its weight, and the quickest one wins.
+
     Rounding rarely changes the winner.
     """
     times = -torch.log1p(-noise)  # from uniform numbers to exponential ones

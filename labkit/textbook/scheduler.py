@@ -48,7 +48,8 @@ class Scheduler:
         self.waiting: list[tuple[int, Any, int, Row]] = []  # a heap, with the next to start on top
         self.running: list[Row] = []
         self.prefixes: list[Row] = []  # the shared prefixes that have a slot table
-        self.blocked: list[Row] = []  # rows and prefixes whose own prefix is still being computed
+        self.blocked: dict[Row, None] = {}  # in order: those whose prefix is still being computed
+        self.gone: set[int] = set()  # row numbers
         self.preemptions = 0  # see preemption.py
         self.preempted: list[int] = []  # row numbers, until the trace has noted them
 
@@ -59,6 +60,7 @@ class Scheduler:
     def admit(self) -> list[Row]:
         """Let waiting rows in while they fit. Returns the rows and prefixes that can now begin."""
         self.receive()
+        self.take_stock()
         batch_is_open = self.config.continuous or not self.running
         while batch_is_open and self.waiting and self.has_room_for(self.waiting[0][-1]):
             row = heapq.heappop(self.waiting)[-1]
@@ -73,19 +75,23 @@ class Scheduler:
             row = self.arriving.popleft()
             heapq.heappush(self.waiting, (NEW, self.config.order(row), row.index, row))
 
+    def take_stock(self) -> None:
+        """Once a step. `open_tables` then keeps count, so admission is quick in any batch."""
+        self.batch_size = len({row.index for row in self.running})  # beams share a row number
+        self.largest = max((row.size for row in self.running), default=0)
+
     def has_room_for(self, row: Row) -> bool:
         if self.running:  # a row that has the engine to itself may break the rules of a batch
-            prompts = 1 + len({other.index for other in self.running})  # beams share a row number
-            if prompts > self.config.max_rows:
+            if self.batch_size >= self.config.max_rows:
                 return False
-            largest = max(row.size, *(other.size for other in self.running))
-            if prompts * largest > self.config.token_budget:
+            if (self.batch_size + 1) * max(self.largest, row.size) > self.config.token_budget:
                 return False
             if self.config.equal_lengths and row.prompt_length != self.running[0].prompt_length:
                 return False
         while not self.fits(self.tables_to_open(row)):
             if not self.drop_a_prefix(keep=[*self.running, row] if self.running else []):
                 return False
+            self.take_stock()
         return True
 
     def fits(self, newcomers: list[Row]) -> bool:
@@ -113,10 +119,12 @@ class Scheduler:
     def open_tables(self, row: Row) -> None:
         for each in self.tables_to_open(row):
             each.slot_table = self.store.open(each.index, each.reserved)
-            self.blocked.append(each)
+            self.blocked[each] = None
             if each.is_prefix:
                 self.prefixes.append(each)
         self.running.append(row)
+        self.batch_size += 1
+        self.largest = max(self.largest, row.size)
 
     def unblock(self) -> list[Row]:
         """A row begins once its prefix is computed, with that prefix's keys and values."""
@@ -128,7 +136,8 @@ class Scheduler:
             elif prefix.unfed == 0:
                 self.store.share(row.slot_table, prefix.slot_table)
                 beginning.append(row)
-        self.blocked = [row for row in self.blocked if row not in beginning]
+        for row in beginning:
+            del self.blocked[row]
         return beginning
 
     def next_pass(self) -> dict[Row, int]:
@@ -171,15 +180,15 @@ class Scheduler:
     def remove(self, row: Row) -> None:
         self.running.remove(row)
         self.close(row)
-        if any(other.index == row.index for other in self.running):
-            return  # another beam still needs the prefixes
+        if row.index in self.gone:
+            return  # a prompt's beams leave together, and the first has let its prefixes go
+        self.gone.add(row.index)
         for prefix in release(row):
             if prefix in self.prefixes:
                 self.close(prefix)
 
     def close(self, row: Row) -> None:
         self.store.release(row.slot_table)
-        if row in self.prefixes:
+        if row.is_prefix:
             self.prefixes.remove(row)
-        if row in self.blocked:
-            self.blocked.remove(row)
+        self.blocked.pop(row, None)

@@ -12,7 +12,7 @@ import ipywidgets as ui
 from traitlets import observe
 
 from labkit.errors import LabkitError
-from labkit.foundation.notebook import jupyter_kernel
+from labkit.foundation.notebook import UPLOAD_MEGABYTES, jupyter_kernel, literal
 
 RED = "#d32f2f"
 
@@ -75,12 +75,48 @@ def as_error(text: str) -> str:
     return f'<div role="alert" style="{style}"><b style="color:{RED}">✗</b> {escape(text)}</div>'
 
 
-def uploaded(upload: ui.FileUpload) -> tuple[str, bytes] | None:
-    """The name and the content of its file."""
-    files = upload.value
-    if isinstance(files, dict):  # ipywidgets 7
-        files = [file | {"name": name} for name, file in files.items()]
-    return (files[-1]["name"], files[-1]["content"]) if files else None
+UPLOAD_LIMITS = (
+    f"An upload may have {UPLOAD_MEGABYTES} MB under `labkit lab`, 10 MB in another Jupyter, and 1 MB in Colab. If "
+    "your file's name does not appear here, it was too large: press Clear, and give its path."
+)
+
+
+class Upload:
+    """A server drops a message that is too large without a word, and the button that sent it stays dead.
+
+    So this names the file that it really holds, and Clear brings a new button.
+    """
+
+    def __init__(self, accept: str = "", changed: Callable[[], None] = lambda: None) -> None:
+        self.accept, self.changed, self.words = accept, changed, ui.HTML(layout={"margin": "0 8px"})
+        self.clear_button = ui.Button(description="Clear", layout={"width": "auto"})
+        self.clear_button.on_click(lambda _: self.clear())
+        self.box = ui.VBox()
+        self._new_button()
+
+    @property
+    def file(self) -> tuple[str, bytes] | None:
+        """Its name and its content."""
+        files = self.button.value
+        if isinstance(files, dict):  # ipywidgets 7
+            files = [file | {"name": name} for name, file in files.items()]
+        return (files[-1]["name"], files[-1]["content"]) if files else None
+
+    def clear(self) -> None:
+        self.button.close()
+        self._new_button()
+        self.changed()
+
+    def _new_button(self) -> None:
+        self.button = ui.FileUpload(accept=self.accept, multiple=False)
+        self.button.observe(self._received, "value")
+        self.words.value = "No file."
+        self.box.children = [flow([self.button, self.clear_button, self.words]), ui.HTML(as_note(UPLOAD_LIMITS))]
+
+    def _received(self, _: object) -> None:
+        if file := self.file:
+            self.words.value = f"Received {literal(file[0])}, {len(file[1]):,} bytes."
+        self.changed()
 
 
 DOUBLE_CLICK = 0.5  # seconds

@@ -13,6 +13,8 @@ from labkit.widgets.controls import RED
 from labkit.widgets.pickers import Picked
 from labkit.widgets.switchboard import in_words
 
+SHORTER = "as far as the shorter one goes"
+
 
 @dataclass(frozen=True)
 class ChartedRun:
@@ -36,6 +38,7 @@ class ChartedRun:
             "model": found["model"],
             "dtype": found["dtype"],
             "data": self.picked.label,
+            "as chats": self.picked.as_chats,
             "settings": in_words(self.options),
             "layout": run.layout,
             "seconds": round(run.seconds, 3),
@@ -48,8 +51,14 @@ class ChartedRun:
             "lossy": "; ".join(run.lossy),
         }
 
+    def _same_tokens(self, row: int) -> bool | str | None:
+        if self.reference is None:
+            return None
+        is_same = self.figures["agreement"].first_difference[row] is None
+        return is_same and (self.run.token_ids[row] == self.reference.run.token_ids[row] or SHORTER)
+
     def replies(self) -> list[dict[str, Any]]:
-        task, comparison = self.picked.task, self.figures["agreement"]
+        task = self.picked.task
         verdicts = _verdicts(task, self.run)
         return [
             {
@@ -59,7 +68,7 @@ class ChartedRun:
                 "finish_reason": self.run.finish_reasons[row],
                 "expected": task.answers[row] if task.answers else "",
                 "verdict": verdicts[row],
-                "same tokens": comparison.first_difference[row] is None if comparison else None,
+                "same tokens": self._same_tokens(row),
             }
             for row, text in enumerate(self.run.texts)
         ]
@@ -79,9 +88,10 @@ class History(list[ChartedRun]):
             apart = {
                 model if same_name else run.environment["model"]: model != first.model,
                 run.environment["dtype"]: run.environment["dtype"] != first.run.environment["dtype"],
-                picked.label: picked.task.prompts != first.picked.task.prompts,
+                picked.label: picked.task.as_chats().prompts != first.picked.task.as_chats().prompts,
             }
             words = [word for word, differs in apart.items() if differs]
+        words += ["as chats"] * picked.as_chats
         number = len(self) + 1
         name = f"{number}. {', '.join([*words, in_words(changed) or 'defaults'])}"
         found = figures(run, picked.task, [entry.run for entry in self])
@@ -127,7 +137,8 @@ def replies_table(entry: ChartedRun) -> str:
             line += [literal(reply["expected"]), VERDICTS[reply["verdict"]]]
         if entry.reference:
             theirs = literal(entry.reference.run.texts[row])
-            line.append("same" if reply["same tokens"] else f"<b>differs:</b> {theirs}")
+            words = {True: "same", False: f"<b>differs:</b> {theirs}", SHORTER: f"same {SHORTER}: {theirs}"}
+            line.append(words[reply["same tokens"]])
         lines.append(line)
     return scrolling(table(header, lines), 300)
 

@@ -12,14 +12,16 @@ import ipywidgets as ui
 import torch
 
 from labkit.data import builtin
-from labkit.data.files import read_prompts, read_upload
-from labkit.data.tables import FLAG_TYPES
+from labkit.data.files import read_options, task_of
+from labkit.data.sources import parse_table, read_table
+from labkit.data.tables import FLAG_TYPES, Table
 from labkit.data.task import Task
 from labkit.errors import LabkitError
+from labkit.foundation.files import existing_path, whole_path
 from labkit.foundation.models.loading import DTYPES, load
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.names import CPU_MODEL
-from labkit.widgets.controls import control, flow, uploaded
+from labkit.widgets.controls import Upload, control, flow
 
 
 class ModelPicker:
@@ -95,6 +97,7 @@ def _free() -> None:
 
 BUILT_IN = {"stock questions": "stock_questions", "uneven requests": "uneven_requests", "code edits": "code_edits"}
 TYPED_TOKENS = 16
+GUESSED: dict[str, str | None] = {"by the column's name": None}
 TYPED, UPLOADED, NAMED = "typed", "an uploaded file", "a path or a Hub data set"
 
 
@@ -103,6 +106,7 @@ class Picked(NamedTuple):
     code: str  # lines of Python that set `task` to the same
     label: str  # short, for a table
     description: str
+    as_chats: bool
 
 
 class PromptPicker:
@@ -111,7 +115,9 @@ class PromptPicker:
         self.rows, self.chat = control("at most", [8, 2, 32, 128, 1024]), control("as chats", False)
         self.typed = ui.Textarea("The capital of France is\nOne, two,", placeholder="one prompt a line", rows=2)
         self.typed.continuous_update, self.typed.layout.width = False, "560px"
-        self.upload = ui.FileUpload(multiple=False)
+        self.upload, self.answers = Upload(), control("answers", GUESSED)
+        self.chat_was_chosen = False
+        self.chat.observe(lambda _: setattr(self, "chat_was_chosen", True), "value")
         self.path = control("from", "")
         self.path.placeholder = "prompts.csv, or hf:owner/name"
         self.flags = control("reading", "")
@@ -121,19 +127,31 @@ class PromptPicker:
         self.source.observe(lambda _: self._show_extras(), "value")
         self.box = ui.VBox([self.extras, self.error])
 
-    def read(self) -> Picked:
+    def read(self, model: Model) -> Picked:
         source, rows = self.source.value, self.rows.value
         if source in BUILT_IN:
             whole = task = getattr(builtin, BUILT_IN[source])(rows)
             code = f"from labkit.data import builtin\n\ntask = builtin.{BUILT_IN[source]}({rows})"
         else:
             whole, reading = self._own()
+            self._settle_chat(whole, model)
             task = whole.take(rows).as_chats() if self.chat.value else whole.take(rows)
             code = f"\ntask = {reading}.take({rows}){'.as_chats()' * self.chat.value}" if reading else _written(task)
+        is_chat = source not in BUILT_IN and self.chat.value
         if len(task) == len(whole):
-            return Picked(task, code, f"{task.name} ({len(task):,})", task.describe())
+            return Picked(task, code, f"{task.name} ({len(task):,})", task.describe(), is_chat)
         part = f"the first {len(task):,} of {len(whole):,}"
-        return Picked(task, code, f"{task.name} ({part})", f'{whole.describe()}. Ran {part}: see "at most".')
+        return Picked(task, code, f"{task.name} ({part})", f'{whole.describe()}. Ran {part}: see "at most".', is_chat)
+
+    def _settle_chat(self, task: Task, model: Model) -> None:
+        """Given a bare question, a model that was tuned on chats often says nothing."""
+        has_template = bool(getattr(model.tokenizer, "chat_template", None))
+        if not self.chat_was_chosen:
+            questions = sum(isinstance(prompt, str) and prompt.rstrip().endswith("?") for prompt in task.prompts)
+            self.chat.value = has_template and questions > len(task) / 2
+            self.chat_was_chosen = False  # not by the learner
+        if self.chat.value and not has_template:
+            raise LabkitError(f'{model.name} has no chat template. Untick "as chats".')
 
     def _own(self) -> tuple[Task, str | None]:
         """All the learner's prompts, and the call that reads them again if they are in a file that stays."""
@@ -144,18 +162,28 @@ class PromptPicker:
             return Task("Typed prompts", prompts, max_new_tokens=TYPED_TOKENS), None
         options = self._reading_options()
         if self.source.value == UPLOADED:
-            if not (file := uploaded(self.upload)):
-                raise LabkitError("No file is uploaded yet. Press Upload.")
-            return read_upload(*file, **options), None
+            if not (file := self.upload.file):
+                raise LabkitError(f'No file has arrived. Press Upload, or choose "{NAMED}".')
+            return self._task(parse_table(file[0], bytes(file[1]), read_options(options)), options), None
         name = self.path.value.strip()
         if not name:
             raise LabkitError("Type a file's path, or hf:owner/name, first.")
-        task = read_prompts(name, **options)
-        place = name if name.startswith("hf:") else str(Path(name).expanduser().resolve())
+        task = self._task(read_table(name, read_options(options)), options)
+        place = name if name.startswith("hf:") else str(whole_path(existing_path(name)))
         return task, f"labkit.read_prompts({place!r}{''.join(f', {k}={v!r}' for k, v in options.items())})"
 
+    def _task(self, table: Table, options: dict[str, Any]) -> Task:
+        """The menu of answers gets the table's columns, and `options` the one that is chosen."""
+        chosen, menu = self.answers.value, GUESSED | {"(none)": ""} | {f"in {name}": name for name in table.columns}
+        self.answers.options = list(menu.items())
+        self.answers.value = chosen if chosen in menu.values() else None
+        if self.answers.value is not None:
+            options["answer_column"] = chosen
+        return task_of(table, read_options(options))
+
     def _show_extras(self) -> None:
-        extras = {TYPED: [self.typed], UPLOADED: [self.upload, self.flags], NAMED: [self.path, self.flags]}
+        reading = [self.flags, self.answers]
+        extras = {TYPED: [self.typed], UPLOADED: [self.upload.box, *reading], NAMED: [self.path, *reading]}
         self.extras.children = [*extras[self.source.value], self.chat] if self.source.value in extras else []
         self.error.value = ""
 

@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as ui
 
 from labkit.data.export import write_csv
+from labkit.data.scoring import RULE
 from labkit.errors import LabkitError, expect
 from labkit.foundation.models.model import Model
 from labkit.foundation.notebook import download
@@ -16,9 +17,9 @@ from labkit.plots.comparison import draw_comparison, latest
 from labkit.widgets.controls import as_error, as_html, as_note, control, flow, tabs
 from labkit.widgets.experiment import MAX_BARS
 from labkit.widgets.explorer import PassExplorer
-from labkit.widgets.history import History, replies_table, runs_table, scrolling
+from labkit.widgets.history import ChartedRun, History, replies_table, runs_table, scrolling
 from labkit.widgets.panel import View
-from labkit.widgets.pickers import ModelPicker, PromptPicker, loading_code
+from labkit.widgets.pickers import NAMED, UPLOADED, ModelPicker, PromptPicker, loading_code
 from labkit.widgets.progress import Progress
 from labkit.widgets.switchboard import Switchboard
 
@@ -92,11 +93,11 @@ class Playground(View):
             changed = self.board.options()
             if changed.keys() & {"temperature", "top_k", "top_p"}:
                 changed.setdefault("seed", secrets.randbelow(10_000))  # so that the run can be made again
-            with self._blaming(self.picker.error):
-                self.progress.say("Reading the prompts.")
-                picked = self.picker.read()
             with self._blaming(self.models.error):
                 model = self.models.current()
+            with self._blaming(self.picker.error):
+                self.progress.say("Reading the prompts.")
+                picked = self.picker.read(model)
             options = picked.task.options | changed
             if options.get("draft") == "model":
                 options["draft"] = self.models.draft()
@@ -135,13 +136,22 @@ class Playground(View):
         tasks = {each.name: each.picked.task for each in self.history}
         self.show(draw_comparison(latest(self.runs, MAX_BARS), tasks, CHARTS))
         lossy = [f"Lossy: {reason}." for reason in entry.run.lossy]
-        self.message.value = as_note("\n".join([entry.picked.description, *lossy, *entry.run.notes]))
+        self.message.value = as_note(
+            "\n".join([entry.picked.description, *self._scoring(entry), *lossy, *entry.run.notes])
+        )
         files = {"runs.csv": self.csv(), "outputs.csv": self.outputs_csv()}
         self.links.value = " · ".join(download(name, text.encode("utf-8-sig")) for name, text in files.items())
         # The newest is first, which is where a menu lands when its entries change.
         self.chosen.options = [(each.name, each.number - 1) for each in reversed(self.history)]
         self.chosen.value = entry.number - 1
         self._show_view()
+
+    def _scoring(self, entry: ChartedRun) -> list[str]:
+        if self.picker.source.value not in (UPLOADED, NAMED):
+            return []
+        if accuracy := entry.figures["accuracy"]:
+            return [f"Right answers: {accuracy}", RULE]
+        return ['Nothing is scored. If the file has answers, choose their column under "answers".']
 
     def _show_view(self) -> None:
         view = self.view.value

@@ -36,7 +36,13 @@ EXAMPLES: dict[str, Any] = {
     "draft": ("lookup", "model"),
     "draft_tokens": (1, 2, 4, 8),
 }
-UNSET = {"max_new_tokens": "the prompts' own", "seed": "a new one", "temperature": "off", "chunk_size": "off"}
+UNSET = {
+    "max_new_tokens": "the prompts' own",
+    "seed": "a new one",
+    "temperature": "off",
+    "repetition_penalty": "the model's own",
+    "chunk_size": "off",
+}
 
 
 def _control(name: str) -> Any:

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import nbformat
 import pytest
 
+from labkit.foundation.models.names import text_model
+
 expect = pytest.importorskip("playwright.sync_api").expect
 
 from labkit.foundation.files import notebook_paths
@@ -126,6 +128,26 @@ def test_the_playground(lab):
     alert = panel.get_by_role("alert")
     expect(alert).to_contain_text("Found no model")
     assert 0 < alert.bounding_box()["y"] - panel.get_by_label("model", exact=True).bounding_box()["y"] < 80
+
+
+def test_an_upload_of_13_mb_is_read_and_named(lab):
+    panel, path = lab.ground, lab.folder / "quiz.csv"
+    quiz = "Question,Answer,Notes\nWhat is the capital of France?,Paris,\nWhat is the capital of Japan?,Tokyo,\n"
+    path.write_text(quiz + f"Why?,,{'x' * 1000}\n" * 13_000, encoding="utf-8")
+    panel.get_by_label("model", exact=True).fill(text_model())
+    panel.get_by_label("prompts", exact=True).select_option("an uploaded file")
+    panel.get_by_label("at most").select_option("2")
+    for _ in range(2):  # the second time with the new button that Clear brings
+        expect(panel).to_contain_text("No file.")
+        with lab.page.expect_file_chooser() as chooser:
+            panel.get_by_role("button", name="Upload").click()
+        chooser.value.set_files(path)
+        expect(panel).to_contain_text(f"Received quiz.csv, {path.stat().st_size:,} bytes")
+        button(panel, "Run").click()
+        expect(panel).to_contain_text("Right answers: 100%")
+        expect(button(panel, "Run")).to_be_enabled()
+        panel.screenshot(path="/tmp/up.png")
+        button(panel, "Clear").click()
 
 
 def test_a_saved_notebook_shows_the_last_pictures_without_its_kernel(lab):

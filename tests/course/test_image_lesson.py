@@ -40,17 +40,21 @@ def test_the_benchmark_gives_generates_tokens_for_an_eighth_of_the_encoding():
     assert tiles == [1, 1, 8]
 
 
-def test_an_uploaded_picture_is_asked_about_and_a_corrupt_one_is_named():
+def test_an_uploaded_picture_is_asked_about_and_a_corrupt_one_is_named(tmp_path):
     panel = OwnPicture(seeing("idefics3"), example=photo(0))
     photo(1).save(file := io.BytesIO(), "PNG")
     for content, words in ((file.getvalue(), "&lt;b&gt;.png: "), (b"junk", "&lt;b&gt;.png is corrupt")):
-        if isinstance(panel.upload.value, dict):  # ipywidgets 7
-            panel.upload.set_trait("value", {"<b>.png": {"content": content}})
+        if isinstance(panel.upload.button.value, dict):  # ipywidgets 7
+            panel.upload.button.set_trait("value", {"<b>.png": {"content": content}})
         else:
             facts = {"type": "image/png", "size": len(content), "last_modified": datetime.now()}
-            panel.upload.value = ({"name": "<b>.png", "content": memoryview(content), **facts},)
+            panel.upload.button.value = ({"name": "<b>.png", "content": memoryview(content), **facts},)
         panel.buttons["Run"].click()
         assert words in panel.message.value
+    photo(2).save(path := tmp_path / "mine.png")
+    panel.path.value = str(path)
+    panel.buttons["Run"].click()
+    assert "Your picture: " in panel.message.value
 
 
 @pytest.mark.checkpoint

@@ -238,10 +238,11 @@ def test_a_slowdown_is_shown_as_one():
 
 def test_the_file_holds_the_learners_code_and_its_helpers(workshop, notebook, tmp_path):
     notebook("import torch.nn.functional as F\nfrom math import sqrt\nAXIS = 1\nscores = torch.ones(3)")
+    notebook("from torch import matmul as times")
     notebook("def widen(states, heads):\n    return states.repeat_interleave(heads // states.shape[AXIS], AXIS)")
     notebook(
         "def attention(q, k, v, mask):\n"
-        "    scores = q @ widen(k, q.shape[1]).mT / sqrt(q.shape[3])\n"
+        "    scores = times(q, widen(k, q.shape[1]).mT) / sqrt(q.shape[3])\n"
         "    return F.softmax(scores + mask, -1) @ widen(v, q.shape[1])"
     )
     for stage in STAGES:
@@ -253,8 +254,8 @@ def test_the_file_holds_the_learners_code_and_its_helpers(workshop, notebook, tm
     hf, prompts = workshop.model.hf, SMALL.ids(workshop.model)
     assert runpy.run_path(path)["generate"](hf, prompts, [6] * 4) == [alone(hf, prompt, 6) for prompt in prompts]
     path.write_text("# edited", encoding="utf-8")
-    with pytest.raises(LabkitError, match="exists already"):
-        file.save(path)
+    file.save(path)
+    assert (tmp_path / "mine_2.py").read_text(encoding="utf-8") == file.text
     assert path.read_text(encoding="utf-8") == "# edited"
 
 
@@ -336,3 +337,23 @@ def test_the_file_runs_as_a_script(workshop, smol, tmp_path, capsys, monkeypatch
     workshop.file().save(tmp_path / "my_engine.py")
     runpy.run_path(tmp_path / "my_engine.py", run_name="__main__")
     assert re.search("Paris.*Tokyo", capsys.readouterr().out, re.DOTALL)
+
+
+def test_an_interrupted_check_leaves_a_passed_stage_passed(workshop, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    assert workshop.check(engine.attention).passed
+    monkeypatch.setattr(workshop, "_inspect", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        workshop.check(engine.attention)
+    assert list(workshop.solved) == [STAGES[0]]
+
+
+def test_swapped_results_are_named_and_the_cache_is_not_blamed(workshop):
+    def pad_batch(rows):
+        ids, mask, positions = engine.pad_batch(rows)
+        return ids, positions, mask
+
+    verdict = repr(workshop.check(pad_batch))
+    assert "You return the ids, the positions, the mask." in verdict and "cache" not in verdict

@@ -1,5 +1,6 @@
 """What is drawn, held cell by cell to the tensors that the model received and the keys that it read."""
 
+import re
 import tracemalloc
 from types import SimpleNamespace
 
@@ -8,6 +9,8 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.legend import Legend
+from matplotlib.text import Text
 
 import labkit
 from labkit import LabkitError, plots, widgets
@@ -17,6 +20,7 @@ from labkit.plots.passes import line_name, sheet_of
 from labkit.teaching.calculator import cache_calculator
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed
+from tests.support import tiny_images
 from tests.support.strategies import rows, switches, tokens
 from tests.support.tiny import VOCAB, build, ids, tiny, with_prefix
 
@@ -149,3 +153,32 @@ def test_the_calculator_knows_encoders_latents_and_contexts(tmp_path):
         calculate("bert", 100)
     with pytest.raises(LabkitError, match="past the context.*1,024"):
         calculate("gpt2", 8192)
+
+
+def texts_of(picture):
+    return [text.get_text() for text in picture.findobj(Text)]
+
+
+def test_a_model_without_attention_is_drawn_without_keys():
+    runs = [labkit.generate(tiny(kind), [ids(4)], max_new_tokens=2, map_memory=True) for kind in ("mamba", "lfm2")]
+    pure, hybrid = (" ".join(texts_of(plots.draw_pass(run, 1))) for run in runs)
+    assert "attention reads" in hybrid and "attention reads" not in pure and "may look" not in pure
+    with pytest.raises(LabkitError, match="no keys"):
+        plots.draw_memory(runs[0])
+
+
+def test_the_prefix_tree_names_its_images():
+    model = tiny_images.build("llava")
+    chats = [tiny_images.chat(seed, "What is it?") for seed in (0, 1)]
+    labkit.generate(model, chats, max_new_tokens=1, prefix=(kept := labkit.PrefixCache(model)))
+    assert sorted(re.findall(r"\[image \d\]", " ".join(texts_of(plots.draw_prefix_tree(kept))))) == [
+        "[image 1]",
+        "[image 2]",
+    ]
+
+
+def test_a_series_may_have_any_name():
+    series = {"_mine": [1, 2], "theirs": [2, 1]}
+    for picture in (plots.draw_bars(["a", "b"], series, "y"), plots.draw_curves([1, 2], "x", {"y": series})):
+        (legend,) = picture.findobj(Legend)
+        assert [text.get_text() for text in legend.get_texts()] == list(series)

@@ -14,6 +14,7 @@ from labkit import widgets
 from labkit.foundation.options import Options
 from labkit.plots.style import Picture
 from labkit.widgets import pickers, playground
+from labkit.widgets.history import SHORTER, replies_table
 from labkit.widgets.switchboard import GROUPS, PRESETS
 from tests.support.driving import NASTY, drive, settings_of
 from tests.support.tiny import byte_tokenizer, talking
@@ -58,10 +59,10 @@ def last(panel):
 def upload(panel, name, content):
     panel.picker.source.value = "an uploaded file"
     if ui.__version__.startswith("7"):
-        panel.picker.upload.set_trait("value", {name: {"content": content}})
+        panel.picker.upload.button.set_trait("value", {name: {"content": content}})
     else:
         file = {"name": name, "type": "", "size": 1, "content": memoryview(content), "last_modified": datetime.now()}
-        panel.picker.upload.value = (file,)
+        panel.picker.upload.button.value = (file,)
 
 
 def test_every_option_that_a_menu_can_hold_has_a_switch():
@@ -244,3 +245,42 @@ def test_uploads_and_paths_are_read_with_flags(ground, tmp_path):
     ground.picker.source.value, ground.picker.path.value = "a path or a Hub data set", str(tmp_path / "a.csv")
     assert press(ground) is None
     assert [(e.picked.task.prompts, e.picked.task.answers) for e in ground.history] == [(["007"], ["1.5"])] * 2
+
+
+def test_questions_go_as_chats_with_room_for_a_sentence_and_the_rule_is_on_screen(ground):
+    ground.controls["max_new_tokens"].value = None
+    upload(ground, "quiz.csv", b"Question,Answer\nWhat is the capital of France?,Paris\n")
+    assert press(ground) is None and "quiz.csv" in ground.picker.upload.words.value
+    assert last(ground).settings["max_new_tokens"] == 32 and "as chats" in list(ground.runs)[0]
+    assert "No reply matched" in ground.message.value and "first sentence" in ground.message.value
+    ground.picker.chat.value = False
+    press(ground)
+    assert [row["as chats"] for row in csv.DictReader(io.StringIO(ground.csv()))] == ["True", "False"]
+    ground.picker.upload.clear_button.click()
+    assert "No file has arrived" in press(ground)
+
+
+def test_a_model_without_a_chat_template_says_what_to_untick(ground):
+    ground.models.current().tokenizer.chat_template = None
+    ground.picker.typed.value = "Why?"
+    assert press(ground) is None
+    ground.picker.chat.value = True
+    assert 'Untick "as chats"' in press(ground)
+
+
+def test_the_column_of_answers_can_be_chosen(ground, tmp_path):
+    (path := tmp_path / "quiz.csv").write_text("Prompt,Key\nOne,Two\n", encoding="utf-8")
+    ground.picker.source.value, ground.picker.path.value = pickers.NAMED, str(path)
+    press(ground)
+    assert "choose their column" in ground.message.value
+    ground.picker.answers.label = "in Key"
+    press(ground)
+    assert ground.history[-1].picked.task.answers == ["Two"] and "answer_column='Key'" in ground.history[-1].code
+
+
+def test_replies_of_different_lengths_are_not_simply_the_same(ground):
+    for limit in (5, 16, 5):
+        ground.controls["max_new_tokens"].value = limit
+        press(ground)
+    assert [entry.replies()[0]["same tokens"] for entry in ground.history] == [None, SHORTER, True]
+    assert f"same {SHORTER}" in replies_table(ground.history[1])

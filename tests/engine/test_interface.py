@@ -184,3 +184,20 @@ def test_an_exercise_that_raises_names_the_learners_line():
 
     result, line = exercises.check(left_pad), left_pad.__code__.co_firstlineno + 1
     assert f"at line {line}: return json.loads" in repr(result) and f"at line {line}" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"n": 4}, r"\[prompt\] \* 4"),
+        ({"stream": True}, "on_token"),
+        ({"min_p": 0.1}, "logits_processors"),
+        ({"cache_capacity": 10**18}, "at most 1,000,000,000"),
+        ({"window": 10**20}, "at most"),
+        ({"window": 4, "sink_tokens": 10**20}, "at most"),
+        ({"max_new_tokens": 10**18}, "at most"),
+    ],
+)
+def test_the_way_out_is_named(options, words):
+    with pytest.raises(LabkitError, match=words):
+        labkit.generate(tiny("bloom"), [ids(3)], **options)

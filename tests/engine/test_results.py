@@ -113,3 +113,21 @@ def test_peak_tensor_bytes_counts_what_is_alive_together():
             torch.ones(500)
 
     assert peak_tensor_bytes(work) == 4 * 1500
+
+
+@pytest.mark.skipif(os.name != "posix", reason="file modes are POSIX's")
+@pytest.mark.parametrize("mode", [0o600, 0o400, 0o664])
+def test_saving_over_a_file_keeps_its_mode_and_syncs_all_of_it(mode, tmp_path, monkeypatch):
+    run, path, synced = labkit.generate(tiny(), [[3]], max_new_tokens=1), tmp_path / "run.json", []
+    path.touch()
+    path.chmod(mode)
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_size))
+    run.save(path)
+    assert (path.stat().st_mode & 0o777, synced) == (mode, [path.stat().st_size])
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "~nobody9/run.json"])
+def test_a_name_that_cannot_be_is_refused(name):
+    for use in (labkit.generate(tiny(), [[3]], max_new_tokens=1).save, labkit.Run.load, labkit.read_prompts):
+        with pytest.raises(labkit.LabkitError, match="Cannot (read|write)"):
+            use(name)

@@ -8,8 +8,9 @@ from scipy.stats import chisquare
 from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 import labkit
+from labkit.textbook.sampling import draw
 from tests.support.samples import their_beams
-from tests.support.tiny import alone, assert_exact, build, ids, talking, tiny, with_prefix
+from tests.support.tiny import alone, ids, talking, tiny, with_prefix
 
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])
@@ -29,14 +30,6 @@ def test_transformers_own_processors():
     prompts, processor = [ids(2), ids(9, 1)], NoRepeatNGramLogitsProcessor(1)
     run = labkit.generate(tiny(), prompts, max_new_tokens=20, logits_processors=[processor])
     assert run.token_ids == [alone(tiny().hf, prompt, 20, process=processor) for prompt in prompts]
-
-
-def test_a_checkpoints_sampling_settings_are_not_applied_and_the_run_says_so():
-    hf = build("llama")
-    hf.generation_config.update(do_sample=True, temperature=2.0, repetition_penalty=3.0)
-    run = assert_exact(labkit.Model(hf), [ids(5)], 12)
-    assert (run.settings["temperature"], run.settings["repetition_penalty"]) == (0, None)
-    assert "do_sample, repetition_penalty" in run.notes[0]
 
 
 @pytest.mark.parametrize("draft", [{}, {"draft": "lookup"}, {"draft": tiny("llama", 1), "draft_tokens": 3}])
@@ -120,3 +113,40 @@ def test_a_stopped_beam_ends_and_the_others_go_on():
     )
     assert [(beam["text"], beam["reason"]) for beam in short.beams[0][:2]] == [("bbbb", "length"), ("", "stop")]
     assert [len(step.rows) for step in short.trace] == [1, 3, 3, 3]
+
+
+@pytest.mark.parametrize("asked", [{"top_p": 1.0}, {"top_k": 50}, {"temperature": [1.0, 0]}])
+@pytest.mark.parametrize("draft", [None, "lookup", tiny("llama", 1)])
+def test_a_sampled_run_says_so_with_the_seed_that_repeats_it(asked, draft):
+    prompts, options = [ids(4) * 2, ids(9, 1)], {"max_new_tokens": 20, "draft": draft} | asked
+    run = labkit.generate(tiny(), prompts, **options)
+    seed = run.settings["seed"]
+    for shown in (repr(run), run._repr_html_()):
+        assert f"sampled with seed={seed}" in shown and "exact" not in shown
+    elsewhere = {"layout": "padded", "max_rows": 1, "tuned_for": "gpu"}
+    assert labkit.generate(tiny(), prompts, seed=seed, **options, **elsewhere).token_ids == run.token_ids
+    assert labkit.generate(tiny(), prompts, **options).token_ids != run.token_ids
+
+
+def test_a_list_of_seeds_is_filled_in_and_a_greedy_run_draws_none():
+    options = {"max_new_tokens": 20, "temperature": 1.0}
+    run = labkit.generate(tiny(), [ids(4), ids(5)], seed=[3, None], **options)
+    again = labkit.generate(tiny(), [ids(4), ids(5)], seed=run.settings["seed"], **options)
+    assert again.token_ids == run.token_ids and run.settings["seed"][0] == 3
+    assert labkit.generate(tiny(), [ids(4)], max_new_tokens=1).settings["seed"] is None
+
+
+def test_two_rounds_draw_by_the_weights_from_a_vocabulary_that_is_no_square():
+    weights = torch.arange(23.0).flip(0) * (torch.arange(23) % 5 > 0)
+    tokens = draw(weights.expand(20_000, -1), torch.rand(20_000, 10, generator=torch.Generator().manual_seed(0)))
+    counts, allowed = tokens.bincount(minlength=23), weights > 0
+    assert counts[allowed].sum() == 20_000
+    assert chisquare(counts[allowed], 20_000 * weights[allowed].double() / weights.sum()).pvalue > 0.001
+
+
+def test_beams_hold_no_banned_token():
+    def only_seven(history, scores):
+        return scores.masked_fill(torch.arange(64) != 7, -torch.inf)
+
+    run = labkit.generate(tiny(), [ids(4)], max_new_tokens=3, num_beams=3, logits_processors=[only_seven])
+    assert [beam["token_ids"] for beam in run.beams[0]] == [[7, 7, 7]]

@@ -50,5 +50,5 @@ def test_the_docs_count_every_type_and_no_fewer_are_exact():
 
 def test_the_census_notices_a_wrong_run(monkeypatch):
     monkeypatch.setattr("labkit.foundation.request.probe.Probe.problem", lambda *_: None)
-    monkeypatch.setattr("labkit.foundation.models.traits.unknown_lengths", lambda _: {})
+    monkeypatch.setattr("labkit.foundation.models.traits.unknown_lengths", lambda *_: {})
     assert census.verdicts("modernbert-decoder")["defaults"] == "WRONG"

@@ -13,7 +13,7 @@ from transformers import PrefixConstrainedLogitsProcessor
 
 import labkit
 from labkit import LabkitError
-from labkit.foundation.models import fingerprint, traits
+from labkit.foundation.models import fingerprint
 from labkit.textbook.caches.static import StaticStore
 from labkit.textbook.detokenizer import Detokenizer
 from tests.support.samples import their_beams
@@ -65,15 +65,6 @@ def test_a_prefix_is_refused_after_an_edit_of_one_embedding():
     model.hf.model.embed_tokens.weight.data[START[3]] *= -1
     with pytest.raises(LabkitError, match="edit of the weights"):
         labkit.generate(model, [PROMPT], prefix=prefix)
-
-
-def test_a_prefix_follows_a_steering_hook_but_ignores_a_watching_one():
-    model, strength = labkit.Model(build("llama")), [1.0]
-    prefix = labkit.prefill(model, START)
-    model.hf.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output * strength[0])
-    assert assert_exact(model, [PROMPT], prefix=prefix).trace[0].tokens_computed == 2
-    strength[0] = -3.0
-    assert assert_exact(model, [PROMPT], prefix=prefix).trace[0].tokens_computed == len(PROMPT)
 
 
 def swap_rows(weight):
@@ -164,7 +155,7 @@ def test_a_window_that_the_config_misstates_is_caught_by_the_probe(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "qwen2", "gemma2", "phi3", "t5", "whisper", "codegen"])
 def test_ordinary_configs_hold_nothing_that_we_do_not_understand(family):
-    assert traits.unknown_lengths(tiny(family).config) == {}
+    assert tiny(family).unknown_lengths == {}
 
 
 def test_the_probe_runs_the_cache_that_the_run_will_use(monkeypatch):
@@ -266,32 +257,14 @@ def test_prefix_constraints_know_their_prompt(beams):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"language": "de", "task": "translate"}, {"forced_decoder_ids": [[1, 51], [2, 53]]}]
+    ("settings", "task"),
+    [({"language": "de", "task": "translate"}, 53), ({"forced_decoder_ids": [[1, 51], [2, 53]]}, 52)],
 )
-def test_whisper_follows_the_language_and_task_of_its_generation_config(settings):
+def test_whisper_follows_the_language_and_task_of_its_generation_config(settings, task):
     model = whisper(**settings)
     run = labkit.generate(model, WAVES[:1], max_new_tokens=4)
     assert (run.prompt_ids, run.token_ids) == ([[1, 51, 53, 54]], [hear_alone(model, WAVES[0], 4, [1, 51, 53, 54])])
-    assert labkit.generate(model, WAVES[:1], max_new_tokens=1, language="en").prompt_ids == [[1, 50, 53, 54]]
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [
-        {"suppress_tokens": [3]},
-        {"min_new_tokens": 2},
-        {"forced_bos_token_id": 0},
-        {"forced_eos_token_id": 0},
-        {"sequence_bias": [[[3], 1.0]]},
-        {"stop_strings": ["x"]},
-        {"min_p": 0.1},
-    ],
-)
-def test_every_setting_of_a_generation_config_that_is_not_followed_gets_a_note(setting):
-    model = labkit.Model(build("llama"))
-    assert assert_exact(model, [PROMPT]).notes == []
-    vars(model.hf.generation_config).update(setting)
-    assert f"sets {next(iter(setting))};" in assert_exact(model, [PROMPT]).notes[0]
+    assert labkit.generate(model, WAVES[:1], max_new_tokens=1, language="en").prompt_ids == [[1, 50, task, 54]]
 
 
 def test_a_switch_that_does_nothing_gets_a_note():
@@ -328,3 +301,26 @@ def test_an_overflow_in_float16_is_named():
     late.model.embed_tokens.weight.data[2] = torch.inf  # an id that the probe does not use
     with pytest.raises(LabkitError, match="overflows in float16"):
         labkit.generate(labkit.Model(late), [[3, 2]])
+
+
+def test_only_a_key_that_the_model_reads_is_taken_for_a_length():
+    heard = build("whisper", suppress_tokens=[2, 7], begin_suppress_tokens=[3])
+    assert labkit.Model(heard).unknown_lengths == {}
+    model = labkit.Model(build("llama", attention_chunk_size=4, context_tokens=2))
+    assert assert_exact(model, [ids(12), ids(9, 1)]).layout == "packed"
+
+
+@pytest.mark.parametrize("window", [8, 12, 16, 20, 32])
+def test_a_model_that_breaks_ties_among_its_keys_is_refused_past_its_window(window):
+    config = transformers.AutoConfig.for_model("doge", vocab_size=64, keep_window_size=window, **GROUPED)
+    model = labkit.Model(randomised(transformers.AutoModelForCausalLM.from_config(config), 1))
+    for layer in model.hf.model.layers:
+        layer.self_attn.A.data.normal_(0, 0.25, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(LabkitError, match="Doge"):
+        labkit.generate(model, [ids(37, 3)], max_new_tokens=6)
+
+
+def test_a_checkpoint_that_asks_for_its_router_s_logits():
+    model = labkit.Model(build("mixtral", output_router_logits=True))
+    assert_exact(model, [ids(5), ids(3, 1)])
+    assert model.hf.config.output_router_logits

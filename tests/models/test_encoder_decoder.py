@@ -1,6 +1,7 @@
 """T5, Whisper and audio."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -143,3 +144,12 @@ def test_bad_audio_is_refused(tmp_path):
 
 def test_word_error_rate():
     assert word_error_rate(["One, two three four."], [" one two tree Four"]) == 0.25
+
+
+def test_rows_of_a_data_set_s_audio_column(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", WAVES[0], 16000, subtype="FLOAT")
+    samples = SimpleNamespace(data=torch.tensor(WAVES[0])[None], sample_rate=16000)
+    decoder = SimpleNamespace(get_all_samples=lambda: samples)  # as torchcodec's, which needs FFmpeg
+    rows = [decoder, {"audio": decoder, "text": "a"}, {"bytes": path.read_bytes(), "path": "a.wav"}]
+    rows += [{"bytes": None, "path": str(path)}, f"{path} "]
+    assert [np.array_equal(read_audio(row, 16000), WAVES[0]) for row in rows] == [True] * 5

@@ -4,7 +4,6 @@ import inspect
 from collections import Counter
 from functools import partial
 from itertools import pairwise
-from random import Random
 
 import pytest
 import torch
@@ -22,6 +21,7 @@ from labkit.foundation.kernels import routines
 from labkit.foundation.models import names
 from labkit.textbook import attention
 from labkit.textbook.passes import may_see
+from labkit.textbook.sampling import DRAWN_SEEDS
 from tests.support.samples import fit
 from tests.support.tiny import assert_exact, build, ids, tiny, with_prefix
 from tests.support.tiny_encoders import WAVES, whisper
@@ -34,10 +34,8 @@ KINDS = {
 }
 
 
-@pytest.fixture(params=[0, None], ids=["the host's numbers", "the device's numbers"])
-def seed(request, monkeypatch):
-    """Without a seed, the numbers are still the same in every run of the test."""
-    monkeypatch.setattr("secrets.randbits", Random(0).getrandbits)
+@pytest.fixture(params=[0, DRAWN_SEEDS[0]], ids=["one round", "two rounds"])
+def seed(request):
     return request.param
 
 

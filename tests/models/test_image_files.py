@@ -7,12 +7,12 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
-from transformers.image_utils import load_image
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from labkit import LabkitError
-from labkit.foundation.inputs.image_cache import read_image
+from labkit.foundation.inputs.image_files import read_image
 from labkit.foundation.inputs.images import read_chat
+from tests.support import tiny_images
 from tests.support.tiny_images import photo
 
 
@@ -50,10 +50,12 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_way_of_giving_a_file_reads_as_in_transformers(name, tmp_path):
+def test_every_way_of_giving_a_file_reads_alike(name, tmp_path):
     path, data = tmp_path / "Foto (1) é.JPG", FILES[name]
     path.write_bytes(data)
-    expected, coded = np.asarray(load_image(str(path))), base64.b64encode(data).decode()
+    upright = ImageOps.exif_transpose(Image.open(path))
+    on_white = tiny_images.seeing("idefics3").processor.image_processor.convert_to_rgb(upright)
+    expected, coded = np.asarray(on_white), base64.b64encode(data).decode()
     parts = [{"image": path}, {"path": str(path)}, {"image": data}, {"image": Image.open(io.BytesIO(data))}]
     parts += [{"base64": coded}, {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{coded}"}}]
     chat = read_chat([{"role": "user", "content": [{"type": "image"} | part for part in parts]}], "Prompt 0")
@@ -82,3 +84,72 @@ def test_every_way_of_giving_a_file_reads_as_in_transformers(name, tmp_path):
 def test_a_bad_image_is_refused_with_its_cause(source, cause):
     with pytest.raises(LabkitError, match=cause):
         read_image(source)
+
+
+INK = np.arange(64).reshape(8, 8) % 3 == 0
+GREYS = np.arange(0, 256, 4).reshape(8, 8)
+
+
+def writing(mode):
+    """Black, on a ground that is black too, and transparent."""
+    black = Image.new("LA", (8, 8))
+    black.putalpha(Image.fromarray(INK).convert("L"))
+    return black.convert("RGBA").convert(mode) if mode == "RGBa" else black.convert(mode)
+
+
+def keyed(values, key):
+    return saved(Image.fromarray(values), transparency=key)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(writing(mode) for mode in ("RGBA", "LA", "La", "RGBa")),
+        *(saved(writing("RGBA"), kind, lossless=True) for kind in ("PNG", "WEBP", "TIFF")),
+        saved(writing("RGBA").quantize()),
+        keyed((~INK).astype(np.uint8), 1),
+        keyed((~INK).astype(np.uint16) * 300, 300),
+        keyed(np.stack([~INK] * 3, -1).astype(np.uint8), (1, 1, 1)),
+    ],
+    ids=lambda source: getattr(source, "mode", "file"),
+)
+def test_a_transparent_ground_is_white(source):
+    assert np.array_equal(read_image(source), np.stack([~INK * 255] * 3, -1))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(saved(Image.fromarray(GREYS.astype(np.uint16) * 257), kind) for kind in ("PNG", "TIFF", "PPM")),
+        Image.fromarray((GREYS * 257).astype(">u2")),
+        *(Image.fromarray(GREYS.astype(np.int32) * scale) for scale in (1, 257)),
+        *(Image.fromarray(GREYS.astype(np.float32) / scale) for scale in (1, 255)),
+        saved(Image.fromarray(GREYS.astype(np.uint8)), exif=b"Exif\0\0damaged", icc_profile=b"damaged"),
+    ],
+    ids=lambda source: getattr(source, "mode", "file"),
+)
+def test_any_depth_gives_the_same_greys(source):
+    assert np.array_equal(read_image(source), np.stack([GREYS] * 3, -1))
+
+
+def test_a_profile_and_a_gamma_are_applied_once():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"TEMP").replace(b"bXYZ", b"rXYZ").replace(b"TEMP", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    red = Image.new("RGB", (2, 2), "red")
+    assert read_image(saved(red, icc_profile=srgb)).getpixel((0, 0)) == (255, 0, 0)
+    assert read_image(read_image(saved(red, icc_profile=swapped))).getpixel((0, 0)) == (0, 0, 255)
+    (linear := PngImagePlugin.PngInfo()).add(b"gAMA", struct.pack(">I", 100_000))
+    assert read_image(saved(Image.new("L", (2, 2), 55), pnginfo=linear)).getpixel((0, 0)) == (127,) * 3
+
+
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_every_mode_is_read_and_left_as_it_was(mode):
+    image = Image.new(mode, (4, 4))
+    image.info["comment"] = "mine"
+    assert (read_image(image).mode, image.mode, image.info["comment"]) == ("RGB", mode, "mine")
+
+
+def test_a_pasted_name_may_have_spaces_or_quotes_around_it(tmp_path):
+    photo(0).save(path := tmp_path / "a.png")
+    assert {read_image(name).size for name in (f"{path} ", f' "{path}"\n')} == {(24, 24)}

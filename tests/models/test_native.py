@@ -1,8 +1,11 @@
 """Our own CPU kernel, against torch's arithmetic."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ import labkit
 from labkit.foundation.kernels import choice
 from labkit.foundation.kernels.native import Matrix, library
 from labkit.foundation.kernels.native_llama import NativeLlama
+from tests.conftest import ROOT
 from tests.support.tiny import assert_exact, build, ids, with_prefix
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
@@ -96,3 +100,26 @@ def test_the_kernels_are_timed_once_for_a_machine(monkeypatch, tmp_path):
     path.write_text('["half a fi', encoding="utf-8")
     choice.choose_kernels(labkit.Model(build("llama")), "auto")
     assert len(timings) == 2
+
+
+def loads_in_a_new_process(cache, folder):
+    code = "from labkit.foundation.kernels.native import library; print(library())"
+    variables = os.environ | {"LABKIT_CACHE": cache, "PYTHONPATH": str(ROOT)}
+    return "CDLL" in subprocess.check_output([sys.executable, "-c", code], env=variables, cwd=folder, text=True)
+
+
+def test_a_library_that_was_cut_short_is_built_again_also_in_the_present_folder(tmp_path):
+    whole = Path(library()._name).read_bytes()
+    (path := tmp_path / Path(library()._name).name).write_bytes(whole[: len(whole) // 3])
+    assert loads_in_a_new_process(".", tmp_path) and path.stat().st_size == len(whole)
+
+
+def test_a_cache_folder_that_cannot_be_written_is_done_without(tmp_path):
+    (tmp_path / "file").touch()
+    assert loads_in_a_new_process("file/cache", tmp_path)
+
+
+def test_a_failed_build_gives_its_cause(monkeypatch, tmp_path):
+    monkeypatch.setenv("LABKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr("labkit.foundation.kernels.native.FLAGS", ("-fno-such-flag",))
+    assert "-fno-such-flag" in library.__wrapped__()

@@ -105,7 +105,7 @@ def shrunk(settings, depth):
         elif isinstance(value, dict) and name not in ("id2label", "label2id"):
             value = shrunk(value, depth)
         elif name.endswith("_token_id") and value is not None:
-            value = None if name == "eos_token_id" else min(value if isinstance(value, int) else 0, VOCAB - 1)
+            value = None if name.endswith("eos_token_id") else min(value if isinstance(value, int) else 0, VOCAB - 1)
         elif isinstance(value, list) and depth and len(value) == layers:
             kinds = list(dict.fromkeys(map(str, value)))  # one layer of each kind, in their order
             firsts = [value[list(map(str, value)).index(kind)] for kind in kinds]

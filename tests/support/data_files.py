@@ -5,7 +5,8 @@ import io
 import pyarrow
 import pyarrow.parquet
 
-from labkit.data.files import read_upload
+from labkit.data.files import read_options, task_of
+from labkit.data.sources import parse_table
 
 
 def parquet(records):
@@ -15,4 +16,5 @@ def parquet(records):
 
 
 def read(name, content, **options):
-    return read_upload(name, content.encode() if isinstance(content, str) else content, **options)
+    chosen = read_options(options)
+    return task_of(parse_table(name, content.encode() if isinstance(content, str) else content, chosen), chosen)

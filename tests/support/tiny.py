@@ -46,7 +46,10 @@ UNLISTED = {
     "gpt_bigcode": ("gpt_bigcode", GPT),
     "mpt": ("mpt", dict(d_model=32, n_layers=2, n_heads=4)),
     "mixtral": ("mixtral", dict(GROUPED, num_local_experts=2)),
-    "bart": ("bart", dict(d_model=32, decoder_layers=2, encoder_layers=2, decoder_attention_heads=4)),
+    "bart": (
+        "bart",
+        dict(d_model=32, decoder_layers=2, encoder_layers=2, decoder_attention_heads=4, forced_eos_token_id=None),
+    ),
 }
 HYBRID = dict(GROUPED, layer_types=["linear_attention", "full_attention"])
 DELTA = dict(HYBRID, head_dim=8, linear_key_head_dim=8, linear_value_head_dim=8)

@@ -19,6 +19,7 @@ def t5_alone(source, new_tokens):
 def whisper(seed=0, **generation):
     hf = build("whisper", seed)
     settings = {"lang_to_id": {"<|en|>": 50, "<|de|>": 51}, "task_to_id": {"transcribe": 52, "translate": 53}}
+    settings["forced_decoder_ids"] = [[1, None], [2, 52]]  # as in OpenAI's checkpoints
     for name, value in (settings | {"no_timestamps_token_id": 54, "is_multilingual": True} | generation).items():
         setattr(hf.generation_config, name, value)
     return labkit.Model(hf)

@@ -1,4 +1,5 @@
 import csv
+import errno
 import json
 import os
 import shutil
@@ -56,6 +57,11 @@ def test_run_writes_files(here):
         ("run ./no/such/model in.csv", "Found no model"),
         ("run model in.csv -o in.csv", "overwritten"),
         ("run model in.csv -o nowhere/out.csv", "Cannot write"),
+        ("run model in.csv --window 100000000000000000000", "at most"),
+        pytest.param(f"run model in.csv -o {'x' * 300}.csv", "255 bytes", id="a long name"),
+        pytest.param(f"run {'x' * 300} in.csv", "xxx", id="a long model"),
+        ("run model in.csv --save ~nobody9/x", "Cannot write"),
+        ("run model ~nobody9/in.csv", "Cannot read"),
         ("bench one-roe", "Did you mean 'one-row'"),
         ("bench --repeats 0", "1 or more"),
         ("colab labkit", "unrelated package"),
@@ -162,3 +168,32 @@ def test_the_benchmark_interleaves_and_notices_other_tokens():
     race = Race("title", tiny(), [ours, theirs])
     race.run(repeats=2)
     assert "".join(order) == "ababba" and not race.agrees and "0/1" in race.report()
+
+
+def full_disk(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize(
+    "flags", [["-o", "out.csv"], ["--save", "run.json"], ["-o", "out.jsonl", "--save", "run.json"]]
+)
+def test_on_a_full_disk_the_rows_are_printed(here, flags, capfd, monkeypatch):
+    monkeypatch.setattr(os, "fsync", full_disk)
+    assert main(["run", "model", "in.csv ", "--max-new-tokens=2", *flags]) == 2
+    out, err = capfd.readouterr()
+    assert [json.loads(line)["prompt"] for line in out.splitlines()] == ["007", "=日本"] and "No space left" in err
+    assert sorted(os.listdir()) == ["in.csv", "model"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no /dev/full")
+@pytest.mark.parametrize("disk_is_full", [False, True])
+def test_rows_that_cannot_be_printed_go_to_a_file_or_to_standard_error(here, disk_is_full, tmp_path):
+    code = "import os, sys; from labkit.cli.main import main\n"
+    code += "os.fsync = lambda _: os.write(os.open('/dev/full', os.O_WRONLY), b'x')\n" * disk_is_full
+    with open("/dev/full", "wb") as full:
+        command = [sys.executable, "-c", code + "sys.exit(main())", "run", "model", "in.csv", "--max-new-tokens=2"]
+        variables = os.environ | {"TMPDIR": str(tmp_path)}
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, encoding="utf-8", env=variables)
+    kept = done.stderr if disk_is_full else next(tmp_path.glob("labkit-*/rows.jsonl")).read_text(encoding="utf-8")
+    assert done.returncode == 2 and kept.count('{"prompt"') == 2
+    assert "Traceback" not in done.stderr and "Exception" not in done.stderr and done.stderr.count("labkit:") == 1

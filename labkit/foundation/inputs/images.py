@@ -16,7 +16,8 @@ from PIL import Image
 from labkit.errors import LabkitError
 from labkit.foundation.image_tokens import images_in
 from labkit.foundation.inputs.adapter import InputAdapter, Prompt, apply_template, check_ids, check_messages, token_ids
-from labkit.foundation.inputs.image_cache import ImageCache, Pixels, PreparedImage, from_base64
+from labkit.foundation.inputs.image_cache import ImageCache, Pixels, PreparedImage
+from labkit.foundation.inputs.image_files import from_base64
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.runner import BareRunner, TransformersRunner
 from labkit.foundation.options import Options

@@ -1,5 +1,6 @@
 """Whisper: its audio, read without FFmpeg; its decoder's prompt and language; and the tokens that it must not say."""
 
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from labkit.errors import LabkitError, unknown
+from labkit.foundation.files import existing_path
 from labkit.foundation.inputs.adapter import Prompt
 from labkit.foundation.inputs.encoder import EncodedText
 from labkit.foundation.models.model import Model
@@ -32,9 +34,18 @@ INT16 = 2.0**15
 def read_audio(audio: Any, rate: int, longest: float = 30.0) -> np.ndarray:
     """A path, an array at `rate`, a pair (array, its rate), or {"array": ..., "sampling_rate": ...}."""
     name, own_rate = "The audio", rate
+    if isinstance(audio, Mapping) and "audio" in audio:  # a whole row of a data set
+        audio = audio["audio"]
     if isinstance(audio, str | Path):
         name = Path(audio).name
-        audio, own_rate = _read_file(Path(audio).expanduser(), longest)
+        audio, own_rate = _read_file(existing_path(audio), name, longest)
+    elif hasattr(audio, "get_all_samples"):  # a row of a `datasets` audio column
+        samples = audio.get_all_samples()
+        audio, own_rate = samples.data, samples.sample_rate
+    elif isinstance(audio, Mapping) and "array" not in audio and audio.get("bytes"):  # the same, undecoded
+        audio, own_rate = _read_file(audio["bytes"], name, longest)
+    elif isinstance(audio, Mapping) and audio.keys() == {"bytes", "path"}:
+        return read_audio(audio["path"], rate, longest)
     elif isinstance(audio, Mapping) and {"array", "sampling_rate"} <= audio.keys():
         audio, own_rate = audio["array"], audio["sampling_rate"]
     elif isinstance(audio, tuple) and len(audio) == 2 and np.ndim(audio[1]) == 0:
@@ -46,17 +57,19 @@ def read_audio(audio: Any, rate: int, longest: float = 30.0) -> np.ndarray:
     return wave if own_rate == rate else soxr.resample(wave, own_rate, rate)
 
 
-def _read_file(path: Path, longest: float) -> tuple[np.ndarray, int]:
+def _read_file(source: Path | bytes, name: str, longest: float) -> tuple[np.ndarray, int]:
     try:
-        with path.open("rb") as raw, soundfile.SoundFile(raw) as file:
-            _check_length(path.name, file.frames / file.samplerate, longest)
+        with (
+            source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as raw,
+            soundfile.SoundFile(raw) as file,
+        ):
+            _check_length(name, file.frames / file.samplerate, longest)
             return file.read(dtype="float32"), file.samplerate
-    except OSError as error:
-        raise LabkitError(f"Cannot read the audio file {str(path)!r:.200}: {error.strerror}. Check the path.") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise LabkitError(f"Cannot read the audio file {str(source)!r:.200}: {cause}. Check the path.") from None
     except soundfile.SoundFileError:
-        raise LabkitError(
-            f"{path.name} is corrupt, or is not WAV, FLAC, OGG or MP3 audio. Convert it to WAV."
-        ) from None
+        raise LabkitError(f"{name} is corrupt, or is not WAV, FLAC, OGG or MP3 audio. Convert it to WAV.") from None
 
 
 def _mono(audio: Any, name: str) -> np.ndarray:
@@ -148,31 +161,36 @@ class Speech(EncodedText):
     def setting(self, name: str) -> Any:
         return getattr(self.model.hf.generation_config, name, None)
 
-    def forced(self, place: int, allowed: dict[str, int]) -> int | None:
-        """Older checkpoints name their language and task as ids, by their place in the prompt."""
-        token = dict(self.setting("forced_decoder_ids") or []).get(place)
-        return token if token in allowed.values() else None
+    def forced(self, options: Options) -> dict[int, int]:
+        """Older checkpoints give the prompt as ids, by their place. A language or a task by name overrides them all."""
+        if self.languages and (options.language or options.task or self.setting("language") or self.setting("task")):
+            return {}
+        pairs = self.setting("forced_decoder_ids") or getattr(self.model.config, "forced_decoder_ids", None) or []
+        return {place: token for place, token in pairs if token is not None}
 
     def decoder_prompt(self, options: Options) -> list[int]:
-        """The start, then the language, the task and "no timestamps", once each."""
-        ids = [self.start_token()]
+        """As transformers makes it: the start, then the language, the task and "no timestamps"."""
+        tokens, is_english = self.forced(options), options.language in (None, "en", "english")
         if self.languages:
             language = self.language_id(options)
-            ids.append(min(self.languages.values()) if language is None else language)  # until it is detected
-            if tasks := self.setting("task_to_id"):
-                task = options.task or self.setting("task")
-                ids.append(tasks[task] if task else self.forced(2, tasks) or tasks["transcribe"])
-        elif options.language not in (None, "en", "english") or options.task == "translate":
-            raise LabkitError(f"{self.model.name} only transcribes English. Leave out language and task.")
-        if (no_timestamps := self.setting("no_timestamps_token_id")) is not None:
-            ids.append(no_timestamps)
-        return ids
+            tokens[1] = min(self.languages.values()) if language is None else language  # until it is detected
+            task = options.task or self.setting("task")
+            if (tasks := self.setting("task_to_id")) and (task or options.language or self.setting("language")):
+                tokens[2] = tasks[task or "transcribe"]
+        elif not is_english or options.task == "translate" or (len(tokens) > 1 and (options.language or options.task)):
+            raise LabkitError(
+                f"{self.model.name} only transcribes English, or is too old to list its languages. "
+                "Leave out language and task."
+            )
+        ids = [self.start_token(), *(tokens[place] for place in sorted(tokens))]
+        no_timestamps = self.setting("no_timestamps_token_id")
+        return ids if no_timestamps in (None, ids[-1]) else [*ids, no_timestamps]
 
     def language_id(self, options: Options) -> int | None:
         """None if it has to be detected."""
         language = options.language or self.setting("language")
         if language is None:
-            return self.forced(1, self.languages)
+            return self.forced(options).get(1)
         code = str(language).lower().strip("<|>")
         token = f"<|{TO_LANGUAGE_CODE.get(code, code)}|>"
         if token not in self.languages:

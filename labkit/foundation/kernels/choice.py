@@ -18,7 +18,7 @@ from torch import nn
 from labkit.errors import LabkitError
 from labkit.foundation.files import cache_folder, write_atomically
 from labkit.foundation.kernels.fusions import Replacements, fused_blocks, replacements
-from labkit.foundation.kernels.native import SOURCE
+from labkit.foundation.kernels.native import SOURCE, library
 from labkit.foundation.kernels.native_llama import LLAMAS, MOST_TOKENS, native_pass
 from labkit.foundation.kernels.routines import ROUNDED, STACKING, Forward, available, fits_16_bits
 from labkit.foundation.models.model import Model
@@ -43,8 +43,9 @@ def choose_kernels(model: Model, wanted: str, for_gpu: bool = False) -> Kernels:
         return model.derived.get("fastest kernels", lambda: _fastest(model))
     if can_run(model, wanted):
         return (wanted,) * len(TOKEN_COUNTS)
-    needs = "Linux, gcc and " if wanted == "native" else ""
-    raise LabkitError(f"kernel={wanted!r} needs {needs}float32 linear layers on a CPU that supports it. Use 'auto'.")
+    if wanted == "native" and isinstance(cause := library(), str):
+        raise LabkitError(f"kernel='native' cannot run: {cause}. Use 'auto'.")
+    raise LabkitError(f"kernel={wanted!r} needs float32 linear layers on a CPU that supports it. Use 'auto'.")
 
 
 def can_run(model: Model, kernel: str) -> bool:

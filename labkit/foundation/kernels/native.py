@@ -16,7 +16,8 @@ import torch
 import xxhash
 from torch import nn
 
-from labkit.foundation.files import cache_folder
+from labkit.errors import LabkitError, describe
+from labkit.foundation.files import cache_folder, write_atomically
 from labkit.foundation.notebook import notice
 
 SOURCE = Path(__file__).with_suffix(".c")
@@ -30,27 +31,37 @@ class MatrixFields(ctypes.Structure):
 
 
 @cache
-def library() -> ctypes.CDLL | None:
-    """Built once for each kind of processor, since a home folder may be shared by several."""
+def library() -> ctypes.CDLL | str:
+    """Or why there is none. Built once for each kind of processor, since a home folder may be shared by several."""
     if sys.platform != "linux" or sys.byteorder != "little" or not shutil.which("gcc"):
-        return None
+        return "it needs Linux and gcc"
     try:
-        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
-        features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-        digest = xxhash.xxh3_64_hexdigest(SOURCE.read_bytes() + f"{FLAGS} {features}".encode())
-        path = cache_folder() / f"native-{digest}.so"
-        if not path.exists():
-            with notice("Compiling labkit's CPU kernel, once."), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                built = Path(folder) / path.name
-                subprocess.run(["gcc", *FLAGS, str(SOURCE), "-o", str(built), "-lm"], check=True, capture_output=True)
-                built.replace(path)
-        loaded = ctypes.CDLL(str(path))
-    except (OSError, subprocess.CalledProcessError):
-        return None
+        loaded = ctypes.CDLL(str(_built()))
+    except subprocess.CalledProcessError as error:
+        return f"gcc failed ({' '.join(error.stderr.split())[-160:]})"
+    except (OSError, LabkitError) as error:
+        return f"it could not be built or loaded: {describe(error)}"
     loaded.fits_16_bits.argtypes = (c_void_p, c_int64)
     loaded.pack.argtypes = loaded.llama.argtypes = (c_void_p, c_void_p, c_int64)
     loaded.linear.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int64)
     return loaded
+
+
+def _built() -> Path:
+    """Loading a damaged library kills the process. So the file ends in a digest of the rest, which a loader ignores."""
+    lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    path = (
+        cache_folder() / f"native-{xxhash.xxh3_64_hexdigest(SOURCE.read_bytes() + f'{FLAGS} {features}'.encode())}.so"
+    )
+    stored = path.read_bytes() if path.exists() else b""
+    if stored[-8:] != xxhash.xxh3_64_digest(stored[:-8]):
+        with notice("Compiling labkit's CPU kernel, once."), tempfile.TemporaryDirectory() as folder:
+            built = Path(folder) / path.name
+            command = ["gcc", *FLAGS, str(SOURCE), "-o", str(built), "-lm"]
+            subprocess.run(command, check=True, capture_output=True, encoding="utf-8", errors="replace")
+            write_atomically(path, built.read_bytes() + xxhash.xxh3_64_digest(built.read_bytes()))
+    return path
 
 
 def _zeroed_bytes(count: int) -> torch.Tensor:
@@ -65,7 +76,7 @@ class Matrix:
 
     def __init__(self, *layers: nn.Linear, rounded: bool = False) -> None:
         native = library()
-        assert native is not None
+        assert isinstance(native, ctypes.CDLL)
         self.multiply = native.linear
         weights = [layer.weight.detach().contiguous() for layer in layers]
         self.inputs, self.outputs = weights[0].shape[1], sum(map(len, weights))

@@ -88,7 +88,7 @@ KERNELS: dict[str, Callable[[nn.Linear], Forward]] = {"torch": plain, "transpose
 def available() -> list[str]:
     present = {
         "onednn": torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight"),
-        "native": library() is not None,
+        "native": not isinstance(library(), str),
         ROUNDED: False,
         # torch calls its engine "x86" on some ARM machines too.
         "fbgemm": platform.machine().lower() in ("x86_64", "amd64")

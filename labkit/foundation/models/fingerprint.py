@@ -5,17 +5,27 @@ counters miss an edit through `.data`, so every weight is read. That takes about
 """
 
 import ctypes
+import inspect
+import site
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
+import transformers
 import xxhash
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from labkit.foundation.models import traits
 
 T = TypeVar("T")
 
@@ -28,14 +38,22 @@ NOT_SETTINGS = frozenset(vars(nn.Module())) | {
 }
 WORTH_THREADS = 20e6  # bytes
 RECORDERS = "transformers.utils.output_capturing"
+LISTENERS = (RECORDERS, "labkit.")  # their hooks change nothing
+# What these layers compute follows from their weights and plain attributes. Other code may read anything.
+KNOWN_LAYERS = ("torch.", "transformers.", "peft.", "labkit.")
+ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # PEFT's
 
 
 @dataclass(frozen=True)
 class Fingerprint:
     weights: int
-    settings: int  # the config, each module's class and its plain attributes
+    settings: int  # the config, torch's precision, each module's class and plain attributes, its functions' names
     objects: tuple[object, ...]  # which modules, tensors and functions those are, in this process
-    hooked: bool = field(default=False, compare=False)  # what a hook does, no fingerprint can see
+    blind_spot: str = field(default="", compare=False)  # what the model has that could change unseen
+
+    def gives_the_keys_of(self, other: "Fingerprint") -> bool:
+        is_sure = not (self.blind_spot or other.blind_spot)
+        return is_sure and (self.weights, self.settings) == (other.weights, other.settings)
 
 
 class Derived:
@@ -66,23 +84,77 @@ class Derived:
 
 def take_fingerprint(hf: Any) -> Fingerprint:
     modules = list(hf.modules())
-    owned = (tensor for module in modules for tensor in (*module._parameters.values(), *module._buffers.values()))
-    tensors = list({id(tensor): tensor for tensor in owned if tensor is not None}.values())
-    settings = [_plain(vars(hf.config)), [(tensor.shape, tensor.dtype) for tensor in tensors]]
+    tensors, functions = _tensors(modules), _functions(hf, modules)
+    settings = [_plain(vars(hf.config)), hf.config._attn_implementation, rounds_products(hf.device), _plain(functions)]
+    settings += [(tensor.shape, tensor.dtype) for tensor in tensors]
     settings += [(type(module).__qualname__, _attributes(module)) for module in modules]
-    classes: dict[Any, None] = dict.fromkeys(map(type, modules))
-    code = [vars(sys.modules[name]) for name in dict.fromkeys(c.__module__ for c in classes) if name in sys.modules]
     objects = (
-        *map(id, (*modules, *tensors)),
+        *map(id, (*modules, *tensors, *functions)),
         *(id(vars(module).get("forward")) for module in modules),
-        *(id(each.forward) for each in classes),
-        *(id(value) for names in code for value in names.values() if callable(value)),
         *(tensor.device for tensor in tensors),
-        hf.config._attn_implementation,
     )
-    return Fingerprint(
-        _digest(tensors), xxhash.xxh3_64_intdigest(repr(settings).encode()), objects, any(map(has_hooks, modules))
-    )
+    blind_spots = {
+        "hooks": _hooks(modules),
+        "code of your own": _has_own_code(modules, functions),
+        "offloaded or quantized weights": not all(map(_is_readable, tensors)),
+    }
+    blind_spot = next((name for name, found in blind_spots.items() if found), "")
+    return Fingerprint(weights_digest(hf), xxhash.xxh3_64_intdigest(repr(settings).encode()), objects, blind_spot)
+
+
+def edition(hf: Any, modules: list[nn.Module]) -> int:
+    """Changes with a weight, an adapter, a hook or a config. It is quick, but misses an edit through `.data`."""
+    versions = [(id(tensor), tensor.is_inference() or tensor._version) for tensor in _tensors(modules, buffers=False)]
+    switches = [
+        vars(each).get(name) for each in modules if "_active_adapter" in vars(each) for name in ADAPTER_SWITCHES
+    ]
+    depth = traits.layer_count(traits.text_config(hf.config))  # an early exit changes it
+    return hash((*versions, *_hooks(modules), repr(switches), depth, rounds_products(hf.device)))
+
+
+def rounds_products(device: torch.device) -> bool:
+    """Whether torch is set to multiply float32 matrices in fewer bits."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)  # from torch 2.9 on
+    if precision is None:
+        return torch.get_float32_matmul_precision() != "highest"
+    return precision == "bf16" or (precision == "tf32" and device.type == "cuda")
+
+
+def _tensors(modules: list[nn.Module], buffers: bool = True) -> list[torch.Tensor]:
+    owned: list[Any] = [tensor for module in modules for tensor in module._parameters.values()]
+    owned += [tensor for module in modules for tensor in module._buffers.values()] if buffers else []
+    return list({id(tensor): tensor for tensor in owned if tensor is not None}.values())
+
+
+def _functions(hf: Any, modules: list[nn.Module]) -> list[Any]:
+    """Each class's forward, the functions in that class's file, and the attention."""
+    classes: dict[Any, None] = dict.fromkeys(map(type, modules))
+    files = [vars(sys.modules[name]) for name in dict.fromkeys(c.__module__ for c in classes) if name in sys.modules]
+    helpers = [value for names in files for value in names.values() if isinstance(value, FunctionType | partial)]
+    attention = ALL_ATTENTION_FUNCTIONS.get(hf.config._attn_implementation)
+    return [*(each.forward for each in classes), *helpers, *filter(None, [attention])]
+
+
+def _has_own_code(modules: list[nn.Module], functions: list[Any]) -> bool:
+    if any("forward" in vars(each) or not type(each).forward.__module__.startswith(KNOWN_LAYERS) for each in modules):
+        return True
+    packages = (str(Path(each.__path__[0]).parent) for each in (torch, transformers))
+    installed = (*packages, str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), *site.getsitepackages())
+    layers = (layer for each in functions for layer in (getattr(each, "func", each), inspect.unwrap(each)))
+    return not all(each.__code__.co_filename.startswith(installed) for each in layers if hasattr(each, "__code__"))
+
+
+def _hooks(modules: list[nn.Module]) -> list[int]:
+    """The numbers of those that may change something."""
+    tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    tables += [table for each in modules for table in (each._forward_hooks, each._forward_pre_hooks) if table]
+    hooks = (pair for table in tables for pair in table.items())
+    return [number for number, hook in hooks if not str(getattr(hook, "__module__", "")).startswith(LISTENERS)]
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_meta
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -111,9 +183,8 @@ def _plain(value: Any) -> object:
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def _digest(tensors: list[torch.Tensor]) -> int:
-    # An offloaded or quantized weight has no bytes of its own to read. Its identity has to do.
-    readable = [t for t in tensors if type(t) in (torch.Tensor, nn.Parameter) and not t.is_meta and t.numel()]
+def weights_digest(hf: Any) -> int:
+    readable = [tensor for tensor in _tensors(list(hf.modules())) if _is_readable(tensor) and tensor.numel()]
     in_memory = [tensor.contiguous() for tensor in readable if tensor.is_cpu]
     if elsewhere := [tensor for tensor in readable if not tensor.is_cpu]:
         in_memory.append(torch.cat([sums.to(elsewhere[0].device) for t in elsewhere for sums in checksums(t)]).cpu())

@@ -1,6 +1,7 @@
 """A transformers model with its tokenizer."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,18 @@ class Model:
         """Equal for two models whose ids mean the same."""
         key = ("vocabulary", self.tokenizer, len(self.tokenizer))
         return self.derived.get(key, lambda: hash(frozenset(self.tokenizer.get_vocab().items())))
+
+    @property
+    def unknown_lengths(self) -> dict[str, int]:
+        def find() -> dict[str, int]:
+            try:
+                files = {inspect.getmodule(type(module)) for module in self.hf.modules()}
+                source = "".join(inspect.getsource(file) for file in files if file and file.__name__[:6] != "torch.")
+            except (OSError, TypeError):  # a class from a notebook's cell may read any key
+                return traits.unknown_lengths(self.config, lambda key: True)
+            return traits.unknown_lengths(self.config, set(re.findall(r"""[."'](\w+)""", source)).__contains__)
+
+        return self.derived.get("unknown lengths", find)
 
     def __repr__(self) -> str:
         return f"Model({self.name}, {self.device.type}, {str(self.dtype).removeprefix('torch.')})"

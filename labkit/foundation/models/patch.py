@@ -35,16 +35,20 @@ class Patch:
             training = [module for module in self.modules if module.training]
 
             was_patched = IS_PATCHED.get()
+            # A checkpoint saved in training may ask for these, and compute a loss from them that takes no cache.
+            outputs = [name for name in ("output_router_logits",) if vars(self.config).get(name)]
 
             def restore() -> None:
                 IS_PATCHED.set(was_patched)
                 self.config._attn_implementation_internal = own_attention
+                vars(self.config).update(dict.fromkeys(outputs, True))
                 for module in training:
                     module.training = True
 
             try:
                 IS_PATCHED.set(True)
                 self.config._attn_implementation_internal = attention or own_attention
+                vars(self.config).update(dict.fromkeys(outputs, False))
                 for module in training:
                     module.training = False
                 with standing_in(forwards):

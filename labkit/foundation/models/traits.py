@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import DynamicCache
@@ -79,8 +79,8 @@ def context_limit(config: Any) -> tuple[int | None, str]:
         if parameters.get("rope_type") == "longrope":
             why = "the length where this model's rotary scaling changes, which makes cached keys stale"
             limits.append((parameters["original_max_position_embeddings"], why))
-    if chunk := getattr(config, "attention_chunk_size", None):
-        limits.append((chunk, "one attention chunk of this model"))
+    if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
+        limits.append((config.attention_chunk_size, "one attention chunk of this model"))
     return min(limits) if limits else (None, "")
 
 
@@ -127,14 +127,19 @@ PLAIN_ROPE = re.compile(
 )
 
 
-def unknown_lengths(config: Any) -> dict[str, int]:
-    """Lengths at which the model may begin to behave differently, by their key, other than those read above."""
+def unknown_lengths(config: Any, is_read: Callable[[str], bool]) -> dict[str, int]:
+    """Lengths at which the model may begin to behave differently, by their key, other than those read above.
+
+    A checkpoint carries many settings that are not for the model. Only a key that its code reads can be one.
+    """
     understood = {*CONTEXT_KEYS, "n_positions", "attention_chunk_size", "original_max_position_embeddings"}
     if any(layer_windows(config)):
         understood |= {"sliding_window", "window_size"}
     if has_state(config):  # a scan gives the same in pieces of any size
         understood |= {"chunk_size", "mamba_chunk_size"}
-    found = {name: length for name, length in _lengths(config.to_dict()) if name not in understood}
+    aliases = {key: alias for alias, key in config.attribute_map.items()}
+    settings = {key: value for key, value in config.to_dict().items() if is_read(key) or is_read(aliases.get(key, key))}
+    found = {name: length for name, length in _lengths(settings) if name not in understood}
     for rope in rope_settings(config):
         strange = [name for name in rope if not PLAIN_ROPE.fullmatch(name) and name not in understood]
         if strange and (length := rope.get("original_max_position_embeddings")):

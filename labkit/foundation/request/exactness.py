@@ -94,7 +94,7 @@ def exact_variant(probe: Probe, backend: Backend, longest: MaxLengths) -> Backen
 
 def _crossed(probe: Probe, backend: Backend, longest: MaxLengths) -> dict[str, int]:
     """The lengths in the config that we do not understand, and that the run may pass."""
-    unknown = traits.unknown_lengths(probe.model.config)
+    unknown = probe.model.unknown_lengths
     # Some models derive their true threshold from such a key, as half of it.
     span = longest.line if backend.layout == "packed" else longest.row
     return {name: length for name, length in unknown.items() if span > length // 2}

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from labkit.errors import LabkitError
+from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
 from labkit.foundation.options import Options, parse, takes_options
 from labkit.foundation.request.exactness import why_no_token
 from labkit.foundation.request.job import Job, make_job
 from labkit.foundation.request.parts import make_parts
+from labkit.foundation.request.reuse import noticing_edits
 from labkit.foundation.results import environment
 from labkit.foundation.results.run import Run
 from labkit.foundation.results.trace import Trace
@@ -61,16 +63,17 @@ def run_job(model: Model, prompts: Any, options: Options, make_engine: Callable[
 
 def _run(job: Job, engine: Engine) -> Run:
     model, clock = job.model, engine.target.clock
-    synchronize(model.device)
-    clock.start()
-    try:
-        engine.run()
-    except NoToken as error:
-        raise why_no_token(model, error.args[0], engine.sampler) from None
-    except KeyboardInterrupt:
-        for row in set(engine.scheduler.running).intersection(job.rows):
-            _make_whole(row)
-    seconds, trace = clock.now(), Trace(engine.target.trace)
+    with noticing_edits(job, engine):
+        synchronize(model.device)
+        clock.start()
+        try:
+            engine.run()
+        except NoToken as error:
+            raise why_no_token(model, error.args[0], engine.sampler) from None
+        except KeyboardInterrupt:
+            for row in set(engine.scheduler.running).intersection(job.rows):
+                _make_whole(row)
+        seconds, trace = clock.now(), Trace(engine.target.trace)
     best, beams = (engine.best, engine.finished) if isinstance(engine, BeamEngine) else ({}, {})
     rows = [best.get(row.index, row) for row in job.rows]
     if unfinished := [row for row in rows if row.finish_reason is None]:
@@ -110,6 +113,7 @@ def _describe_model(job: Job) -> dict[str, Any]:
     model = job.model
     facts: dict[str, Any] = {"model": model.name, "dtype": str(model.dtype).removeprefix("torch.")}
     takes_positions = {"position_ids", "decoder_position_ids"} & model.arguments.keys() and not job.plan.backend.bare
+    facts["keeps_keys"] = not model.is_recurrent or bool(traits.key_windows(model.config))
     return facts | {"attention": model.attention, "takes_positions": bool(takes_positions)}
 
 

@@ -15,7 +15,7 @@ from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.recurrent import goes_on_singly
 from labkit.foundation.options import MODELS_OWN, Options
-from labkit.foundation.request import refusals, remarks
+from labkit.foundation.request import generation_config, refusals, remarks
 from labkit.foundation.request.backend import Backend, adapter_for
 from labkit.foundation.request.exactness import MaxLengths, choose_backend, takes_pads
 from labkit.foundation.request.memory import Sizes
@@ -24,6 +24,7 @@ from labkit.foundation.request.probe import Probe
 from labkit.textbook.detokenizer import Detokenizer
 from labkit.textbook.device import free_gpu_bytes
 from labkit.textbook.row import Processor, Row
+from labkit.textbook.sampling import DRAWN_SEEDS
 
 CPU_CACHE_BYTES = 1 << 30
 WIDEST_RECTANGLE = 1024  # the prompt tokens of a row that the model's own attention gets at once, by default
@@ -46,6 +47,8 @@ class Job:
 
 
 def make_job(model: Model, prompts: Any, asked: Options) -> Job:
+    refusals.check_is_a_model(model)
+    asked = generation_config.with_its_defaults(model, asked)
     refusals.check_model(model, asked)
     adapter = adapter_for(model)
     read = adapter.read(as_list(prompts), asked)
@@ -94,12 +97,12 @@ def make_job(model: Model, prompts: Any, asked: Options) -> Job:
     plan = make_plan(live, options, backends[0], given, notes)
     notes += remarks.notes(adapter, asked, plan.backend)
     draft_backend = backends[1] if len(backends) > 1 else None
-    # Other guesses would give a seeded row other samples.
+    # Other guesses would give a sampled row other samples.
     may_round = options.kernel == "auto" and not any(row.temperature for row in live)
     if draft_backend and may_round and (kernels := rounded(models[1], draft_backend.kernels)) != draft_backend.kernels:
         draft_backend = replace(draft_backend, kernels=kernels)
         notes.append("The draft's weights are rounded to 8 bits. That can change its guesses, but not the answer.")
-    return Job(adapter, options, read, rows, plan, draft_backend, notes, list(remarks.lossy(model, options)))
+    return Job(adapter, options, read, rows, plan, draft_backend, notes, list(remarks.lossy(adapter, options)))
 
 
 def _needs_chunks(rows: list[Row], options: Options, backends: list[Backend]) -> bool:
@@ -131,18 +134,28 @@ def row_defaults(adapter: InputAdapter, prompts: list[Prompt], options: Options)
         limit = max(
             1, adapter.default_new_tokens(context - max((len(each.ids) - each.front for each in prompts), default=0))
         )
+        limit = generation_config.shortened(model, prompts, limit)
     if temperature is None:
         temperature = 1.0 if options.top_k or options.top_p else 0.0
     eos = model.eos_ids if options.eos_token_id == MODELS_OWN else options.eos_token_id
     eos_ids = [token for token in (eos if isinstance(eos, list) else [eos]) if token is not None]
-    return {"max_new_tokens": limit, "temperature": temperature, "eos_token_id": eos_ids}
+    samples = any(temperature) if isinstance(temperature, list) else temperature
+    seed = _with_drawn_seeds(options.seed) if samples else options.seed
+    return {"max_new_tokens": limit, "temperature": temperature, "eos_token_id": eos_ids, "seed": seed}
+
+
+def _with_drawn_seeds(seed: int | list[int | None] | None) -> int | list[int]:
+    """So that any sampled run can be made again."""
+    if isinstance(seed, list):
+        return [secrets.randbits(32) if each is None else each for each in seed]
+    return secrets.choice(DRAWN_SEEDS) if seed is None else seed
 
 
 def make_rows(adapter: InputAdapter, prompts: list[Prompt], options: Options) -> list[Row]:
     """`options` has been filled in with `row_defaults`."""
     names = ("max_new_tokens", "stop", "stop_when", "temperature", "seed", "arrivals")
     settings = zip(prompts, *(options.per_row(name, len(prompts)) for name in names), strict=True)
-    special_ids = adapter.model.special_ids
+    special_ids, processors = adapter.model.special_ids, generation_config.row_processors(adapter, prompts, options)
     rows: list[Row] = []
     repeats: Counter[tuple[object, int]] = Counter()
     for index, (prompt, limit, stops, stop_when, temperature, seed, arrival) in enumerate(settings):
@@ -153,7 +166,7 @@ def make_rows(adapter: InputAdapter, prompts: list[Prompt], options: Options) ->
             limit=limit,
             eos_ids=options.eos_token_id,
             stop_when=stop_when,
-            processors=[_for_row(processor, index, prompt.front) for processor in options.logits_processors],
+            processors=[_for_row(processor, index, prompt.front) for processor in processors[index]],
             temperature=min(temperature, HOTTEST) if (temperature or 0) > COLDEST else 0.0,
             arrival=arrival or 0.0,
             source_length=prompt.source_length,
@@ -164,7 +177,7 @@ def make_rows(adapter: InputAdapter, prompts: list[Prompt], options: Options) ->
         if row.temperature:
             # Keyed by the prompt, not by its place in the list. Copies of a prompt get streams of their own.
             given = prompt.ids if prompt.source is None else prompt.source
-            key = (secrets.token_hex() if seed is None else seed, hash(tuple(given[:: len(given) // 9999 + 1])))
+            key = (seed, hash(tuple(given[:: len(given) // 9999 + 1])))
             row.seed = f"{key} {repeats[key]}"
             repeats[key] += 1
         rows.append(row)

@@ -17,17 +17,18 @@ from labkit.foundation.models.model import Model
 from labkit.foundation.models.runner import TransformersRunner
 from labkit.foundation.options import Options
 from labkit.foundation.request.backend import Backend, make_runner, make_store
+from labkit.foundation.request.generation_config import penalises_by_row
 from labkit.foundation.request.job import Job
 from labkit.foundation.request.plan import Plan
-from labkit.foundation.request.prefix import prefix_caching
 from labkit.foundation.request.probe import Probe, distance
+from labkit.foundation.request.reuse import prefix_caching
 from labkit.foundation.results.trace import Trace
 from labkit.textbook.caches.sliding import SlidingStore
 from labkit.textbook.device import Clock, put
 from labkit.textbook.loop import Listener, Parts, Speculation
 from labkit.textbook.preemption import PreemptingScheduler
 from labkit.textbook.row import Processor, Row, SamplePoint
-from labkit.textbook.sampling import Sampler
+from labkit.textbook.sampling import DRAWN_SEEDS, Sampler
 from labkit.textbook.scheduler import Scheduler
 from labkit.textbook.speculation.adaptive import Adaptive, ConfidentDrafter, ConfidentLookup
 from labkit.textbook.speculation.check import DraftSampler, SpeculativeSampler
@@ -53,7 +54,7 @@ def make_parts(job: Job) -> Parts:
     runners = [runner(model, plan.backend, compiled_columns=columns, map_memory=options.map_memory)]
     if job.draft_backend:
         runners.append(runner(options.draft, job.draft_backend, role="draft"))
-    listeners: list[Listener] = [prefix_caching(job, scheduler.store)] if options.prefix else []
+    listeners: list[Listener] = prefix_caching(job, scheduler.store) if options.prefix else []
     listeners.append(PreemptionLog(scheduler, trace))
     listeners += runners[0].adapter.listeners(job.prompts, options, runners, job.notes)
     if options.on_token or options.on_progress:
@@ -105,12 +106,12 @@ def _checked_rule(rule: Callable[[int, int], Any]) -> Callable[[int, int], int]:
 
 def _sampler(job: Job, kind: type[Sampler]) -> Sampler:
     options, processors = job.options, job.adapter.processors(job.options)
-    if options.repetition_penalty not in (None, 1):
+    if options.repetition_penalty not in (None, 1) and not penalises_by_row(job.adapter):
         processors.insert(0, partial(_penalise, RepetitionPenaltyLogitsProcessor(float(options.repetition_penalty))))
     filters: list[Processor] = [TopKLogitsWarper(options.top_k)] if options.top_k else []
     if options.top_p is not None and options.top_p < 1:
         filters.append(TopPLogitsWarper(options.top_p))
-    return kind(processors, filters, seeded=options.seed is not None)
+    return kind(processors, filters, in_two_rounds=isinstance(options.seed, int) and options.seed in DRAWN_SEEDS)
 
 
 def _penalise(penalty: Processor, points: list[SamplePoint], scores: torch.Tensor) -> torch.Tensor:

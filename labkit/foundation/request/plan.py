@@ -115,9 +115,10 @@ def _order(rows: list[Row], options: Options, backend: Backend) -> Callable[[Row
 
 def _draft_schedule(rows: list[Row], options: Options, notes: list[str]) -> Any:
     schedule = options.draft_schedule or ("constant" if options.draft_tokens else "adaptive")
-    seeded = options.seed is not None and any(row.temperature for row in rows)
-    if options.draft is not None and schedule == "adaptive" and seeded:
-        notes.append("The adaptive schedule reads the clock, so seeded sampling uses the heuristic one.")
+    if options.draft is not None and schedule == "adaptive" and any(row.temperature for row in rows):
+        notes.append(
+            "The adaptive schedule reads the clock, which no seed repeats, so sampling uses the heuristic one."
+        )
         return "heuristic"
     return schedule
 

@@ -1,6 +1,5 @@
-"""Keys and values that outlive a call: `Prefix` and `PrefixCache`, and whether they still fit their model."""
+"""Keys and values that outlive a call: `Prefix` and `PrefixCache`."""
 
-import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,24 +9,20 @@ import torch
 from transformers import DynamicCache
 
 from labkit.errors import LabkitError
-from labkit.foundation.image_tokens import images_in
 from labkit.foundation.inputs.adapter import token_ids
-from labkit.foundation.models.fingerprint import MODEL_LOCK, Fingerprint
+from labkit.foundation.models.fingerprint import Fingerprint
 from labkit.foundation.models.model import Model
 from labkit.foundation.options import Options
 from labkit.foundation.request import refusals
 from labkit.foundation.request.backend import adapter_for, make_runner
 from labkit.foundation.request.exactness import MaxLengths, choose_backend
-from labkit.foundation.request.job import WIDEST_RECTANGLE, Job
-from labkit.foundation.request.probe import Probe, distance
+from labkit.foundation.request.job import WIDEST_RECTANGLE
+from labkit.foundation.request.probe import Probe
 from labkit.textbook.caches.dynamic import DynamicStore
-from labkit.textbook.caches.store import SHARED_ROW, KeysValues, Store
+from labkit.textbook.caches.store import SHARED_ROW, KeysValues
 from labkit.textbook.device import Clock
-from labkit.textbook.prefix_cache import Layers, PrefixCaching, RadixCache, tokens_first
-from labkit.textbook.prefix_tree import common_length
+from labkit.textbook.prefix_cache import RadixCache
 from labkit.textbook.row import Row
-
-SPOT_CHECK = 4  # tokens
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,7 +31,7 @@ class Prefix:
 
     token_ids: list[int]
     layers: tuple[KeysValues, ...]  # each [1, heads, tokens, head_dim]
-    made_by: Fingerprint | None = None  # None for an imported cache, which is taken on trust
+    made_by: Fingerprint | None = None  # None for an imported cache, which is checked on its first use
 
     @property
     def nbytes(self) -> int:
@@ -101,7 +96,7 @@ def prefill(model: Model, prompt: Any) -> Prefix:
     ids = token_ids(model, prompt, "The prefix", reply=False)
     refusals.check_context(model, [Row(SHARED_ROW, ids, len(ids))], Options())
     model.derived.check(model.hf)
-    return Prefix(ids, _compute_keys(model, ids), model.derived.fingerprint)
+    return Prefix(ids, compute_keys(model, ids), model.derived.fingerprint)
 
 
 class PrefixCache(RadixCache):
@@ -115,7 +110,20 @@ class PrefixCache(RadixCache):
         if isinstance(memory_limit, bool) or not isinstance(memory_limit, int | float) or not memory_limit >= 1:
             raise LabkitError(f"memory_limit must be a number of bytes, 1 or more, not {memory_limit!r:.80}.")
         super().__init__(memory_limit)
-        self.model, self.made_by = model, model.derived.fingerprint
+        self.model = model
+        self.made_by: Fingerprint | None = None
+
+    def regrow(self) -> None:
+        """An interrupt can leave the tree half changed. Each node's keys are whole, so it is grown again from them."""
+        made_by, self.made_by = self.made_by, None  # after a second interrupt, the next run empties it
+        pieces, evicted = self.keys, self.evicted
+        self.clear()
+        for node in sorted(pieces, key=lambda node: len(node.tokens)):
+            held = self.cached_length(node.tokens)
+            self.add(node.tokens, pieces[node].cut(held - len(node.tokens)))
+        for node in pieces:  # in the order of their use
+            self.touch(node.tokens)
+        self.made_by, self.evicted = made_by, evicted
 
     def __repr__(self) -> str:
         tokens = sum(len(node.tokens) - node.start for node in self.keys)
@@ -123,70 +131,7 @@ class PrefixCache(RadixCache):
         return f"PrefixCache({sizes}; {self.hits:,} reused, {self.evictions:,} evicted)"
 
 
-def prefix_caching(job: Job, store: Store) -> PrefixCaching:
-    """The listener for the run's `prefix`. A `Prefix` is served as a cache of one node, to which nothing is added."""
-    if isinstance(cache := job.options.prefix, Prefix):
-        return PrefixCaching(_as_a_cache(cache, job), store, False, MODEL_LOCK)
-    with MODEL_LOCK:
-        _empty_if_stale(cache, job.model, job.notes)
-    if store.is_lossy:
-        name = job.plan.backend.cache
-        job.notes.append(f"A {name} cache does not keep its keys whole, so none are added to the prefix cache.")
-    return PrefixCaching(cache, store, not store.is_lossy, MODEL_LOCK)
-
-
-def _as_a_cache(prefix: Prefix, job: Job) -> RadixCache:
-    model, cache, shapes = job.model, RadixCache(math.inf), Probe(job.model).plainest.shapes
-    first = prefix.layers[0][0]
-    fits = [(keys.shape[1], keys.shape[3]) for keys, _ in prefix.layers] == [key for _, key, _ in shapes]
-    fits = fits and (first.dtype, first.device.type) == (model.dtype, model.device.type)
-    if not fits or (prefix.made_by and prefix.made_by.weights != model.derived.fingerprint.weights):
-        raise LabkitError(
-            "The stored prefix comes from another model, dtype or device, or from before an edit of the weights. "
-            "Call labkit.prefill again."
-        )
-    layers = {layer: tokens_first(pair) for (layer, _, _), pair in zip(shapes, prefix.layers, strict=True)}
-    if prefix.made_by and not _still_holds(model, prefix.made_by, prefix.token_ids, layers):
-        job.notes.append("The model's settings or hooks have changed, so the stored prefix was computed again.")
-        return cache
-    length = min((common_length(prefix.token_ids, row.tokens[:-1]) for row in job.rows if row.limit), default=0)
-    if length < len(prefix.token_ids):
-        job.notes.append(
-            f"{length} of the {len(prefix.token_ids)} stored tokens were reused. Pass whole prompts, prefix included."
-        )
-    cache.add(prefix.token_ids[:length], layers)
-    return cache
-
-
-def _empty_if_stale(cache: PrefixCache, model: Model, notes: list[str]) -> None:
-    if cache.model.hf is not model.hf:
-        raise LabkitError(f"This PrefixCache belongs to another model, {cache.model.name}. Make one for this model.")
-    now = model.derived.fingerprint
-    if (cache.made_by.hooked or now.hooked) and any(images_in(node.tokens) for node in cache.keys):
-        cache.clear()
-        notes.append("What a hook does to an image cannot be checked, so the prefix cache was emptied.")
-    if first := next(iter(cache.tree.root.children.values()), None):
-        layers = cache.keys[first].layers
-        moved = layers[min(layers)][0].device.type != model.device.type
-        if moved or not _still_holds(model, cache.made_by, first.tokens, layers):
-            cache.clear()
-            notes.append("The model has been edited, so the prefix cache was emptied.")
-    cache.made_by = now
-
-
-def _still_holds(model: Model, made_by: Fingerprint, ids: list[int], layers: Layers) -> bool:
-    """Whether the model would still compute these keys and values. What a hook does can only be tried."""
-    now = model.derived.fingerprint
-    if (made_by.weights, made_by.settings) != (now.weights, now.settings):
-        return False
-    if not (made_by.hooked or now.hooked):
-        return True
-    pairs = zip(map(tokens_first, _compute_keys(model, ids[:SPOT_CHECK])), layers.values(), strict=True)
-    error = max(distance(old[:SPOT_CHECK], new) for pair in pairs for new, old in zip(*pair, strict=True))
-    return Probe(model).is_small(error * 10)  # keys are closer to their source than logits are
-
-
-def _compute_keys(model: Model, ids: list[int]) -> tuple[KeysValues, ...]:
+def compute_keys(model: Model, ids: list[int]) -> tuple[KeysValues, ...]:
     plainest = Options(layout="equal_length", cache="dynamic")
     backend = choose_backend(Probe(model), plainest, MaxLengths(len(ids), len(ids)), [])
     store = DynamicStore(model.device)

@@ -4,6 +4,8 @@ Users bring models that we never saw, so a list of names would not do. The passe
 clock starts.
 """
 
+import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -112,7 +114,10 @@ class Probe:
     def tokens(self, number: int, length: int) -> list[int]:
         """The two rows begin alike."""
         size, shared = self.model.vocabulary_size, self._shared(length)
-        return [(size // 3 + 7 * place + 11 * number * (place >= shared)) % size for place in range(length)]
+        steps: Sequence[int] = range(length)
+        if length > SHORT:  # as in a text, tokens come again. A model that picks among its keys then has ties to break
+            steps = random.Random(0).choices(range(length // 4 + 1), k=length)
+        return [(size // 3 + 7 * step + 11 * number * (place >= shared)) % size for place, step in enumerate(steps)]
 
     def _shared(self, length: int) -> int:
         return max(2, (length - PAST_A_THRESHOLD) // 2)

@@ -9,9 +9,12 @@ from labkit.foundation.request.backend import adapter_for
 from labkit.textbook.row import Row
 
 
-def check_model(model: Model, options: Options) -> None:
+def check_is_a_model(model: object) -> None:
     if not isinstance(model, Model):
         raise LabkitError("The first argument must be a labkit.Model: use labkit.load or labkit.Model(hf_model).")
+
+
+def check_model(model: Model, options: Options) -> None:
     adapter, draft = adapter_for(model), options.draft
     adapter.check(options)
     if options.stop and model.tokenizer is None:

@@ -95,12 +95,21 @@ class Run:
         return _as_html(self)
 
     def __repr__(self) -> str:
-        promise = f"lossy: {'; '.join(self.lossy)}" if self.lossy else "exact"
+        promise = _promise(self, f"lossy: {'; '.join(self.lossy)}")
         if self.estimated:
             promise = (
                 f"estimated: {self.seconds:,.2f} s for {self.environment['model']} on {self.environment['hardware']}"
             )
         return f"Run({len(self.texts)} rows, {len(self.trace)} passes, {self.layout}, {promise})"
+
+
+def _promise(run: Run, lossy: str) -> str:
+    """A sample is one of many right answers, so it is never called exact."""
+    temperature, seed, words = run.settings.get("temperature"), run.settings.get("seed"), []
+    if any(temperature) if isinstance(temperature, list) else temperature:
+        seeds = "a seed for each row" if isinstance(seed, list) else f"seed={seed}"
+        words.append("sampled" if seed is None else f"sampled with {seeds}")
+    return ", ".join(words + [lossy] * bool(run.lossy)) or "exact"
 
 
 FIRST_ROWS, MAX_ROWS = 10, 200
@@ -128,7 +137,7 @@ def _as_html(run: Run) -> str:
 def _headline(run: Run) -> str:
     rows, tokens = len(run.texts), sum(map(len, run.token_ids))
     time = f"{run.seconds:,.2f} s" if run.seconds >= 0.1 else f"{run.seconds * 1e3:.1f} ms"
-    promise = "lossy" if run.lossy else "exact"
+    promise = _promise(run, "lossy")
     if run.estimated:
         promise = f"estimated for {run.environment.get('hardware')}, not measured"
     facts = f"{run.environment.get('model')}, {len(run.trace):,} passes, {promise}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import LabkitError
-from labkit.foundation.files import write_atomically
+from labkit.foundation.files import existing_path, write_atomically
 from labkit.foundation.image_tokens import marks_of, put_marks
 from labkit.foundation.results.trace import Trace
 from labkit.textbook.caches.store import SHARED_ROW
@@ -23,7 +23,7 @@ MAX_BYTES = 1 << 30
 def as_path(given: object) -> Path:
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise LabkitError(f"A saved run needs the name of a file, such as 'run.json', not {given!r:.80}.")
-    return Path(given).expanduser()
+    return Path(os.path.expanduser(given))
 
 
 def save(run: dict[str, Any], path: Path) -> None:
@@ -44,6 +44,7 @@ def save(run: dict[str, Any], path: Path) -> None:
 def load(path: Path, names: list[str]) -> dict[str, Any]:
     """The fields of a `Run` with these names."""
     try:
+        path = existing_path(path)
         if path.stat().st_size > MAX_BYTES:
             raise LabkitError(f"{path.name} is larger than 1 GiB, the limit for a saved run.")
         document = json.loads(path.read_bytes())  # given bytes, json detects a BOM and UTF-16

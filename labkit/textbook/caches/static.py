@@ -8,20 +8,40 @@ one view. The price is the slots that a row never fills because it ends early. I
 it only decides where the numbers lie.
 """
 
+from bisect import bisect_left, bisect_right
+
+import torch
+
 from labkit.textbook.caches.store import SlotTable, Store
 
 
 class StaticStore(Store):
+    def __init__(self, device: torch.device, capacity: int = 0) -> None:
+        super().__init__(device, capacity)
+        self.gaps = [range(capacity)]  # the runs of slots that nobody has reserved, in order
+
     def fits(self, reservations: list[range]) -> bool:
-        gaps = self.gaps()
+        gaps = self.gaps.copy()
         return all(take_first_fit(gaps, len(reserved)) is not None for reserved in reservations)
 
     def open(self, owner: int, reserved: range = range(0)) -> SlotTable:
-        home = take_first_fit(self.gaps(), len(reserved))
+        home = take_first_fit(self.gaps, len(reserved))
         assert home is not None, "the scheduler asks what fits, and the plan leaves room for beams"
         table = SlotTable(owner, home=home, reserved=reserved)
         self.tables.add(table)
         return table
+
+    def release(self, table: SlotTable) -> None:
+        """Its reservation becomes one gap with those that it touches."""
+        super().release(table)
+        start, stop = table.home, table.home + len(table.reserved)
+        if start == stop:
+            return
+        first = bisect_left(self.gaps, start, key=lambda gap: gap.stop)
+        last = bisect_right(self.gaps, stop, key=lambda gap: gap.start)
+        for gap in self.gaps[first:last]:
+            start, stop = min(start, gap.start), max(stop, gap.stop)
+        self.gaps[first:last] = [range(start, stop)]
 
     def share(self, table: SlotTable, parent: SlotTable) -> None:
         """The prefix of all rows is stored once: the slot table points at its slots."""
@@ -32,20 +52,13 @@ class StaticStore(Store):
             self.extend(table, len(rest))
             self.copy(rest, table.slots[table.reserved.start :])
 
-    def gaps(self) -> list[range]:
-        """The runs of slots that no slot table has reserved."""
-        gaps = []
-        start = 0
-        for table in sorted(self.tables, key=lambda table: table.home):
-            gaps.append(range(start, table.home))
-            start = max(start, table.home + len(table.reserved))
-        return [*gaps, range(start, self.capacity)]
-
 
 def take_first_fit(gaps: list[range], size: int) -> int | None:
     """Cut `size` slots off the first gap that has them, and return the first of those."""
+    if size == 0:
+        return 0
     for number, gap in enumerate(gaps):
         if len(gap) >= size:
-            gaps[number] = gap[size:]
+            gaps[number : number + 1] = [gap[size:]] if len(gap) > size else []
             return gap.start
     return None

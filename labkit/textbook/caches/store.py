@@ -155,7 +155,7 @@ class Store:
     @property
     def room(self) -> float:
         """The slots that can still be handed out."""
-        return self.limit - self.used
+        return self.limit - self.used if self.limit < math.inf else math.inf
 
     def cost(self, table: SlotTable, count: int) -> int:
         """The slots that `extend` would take."""

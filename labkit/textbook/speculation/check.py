@@ -20,7 +20,7 @@ def accept_or_resample(
     target: torch.Tensor,  # [points, vocabulary]: the target's probabilities
     draft: torch.Tensor,  # and the draft's, which are all 0 where there is no guess
     chances: torch.Tensor,  # [points]: random numbers from 0 to 1
-    noise: torch.Tensor,  # [points, vocabulary]: more of them
+    noise: torch.Tensor,  # more of them, for `draw`
 ) -> torch.Tensor:
     """Keep a guess with probability min(1, target / draft).
 
