@@ -5,23 +5,26 @@ A causal model gives the predictions after every token of a text in one pass. So
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
 from transformers import DynamicCache
 
 from labkit.debugging.calls import STOCK_ATTENTION, ModelFacts
-from labkit.debugging.records import Record, SeenPass, TextNode
+from labkit.debugging.records import Predictions, Record, SeenPass, TextNode
 from labkit.debugging.tracker import Tracker
 from labkit.errors import describe
+from labkit.foundation.inputs.adapter import InputAdapter
 from labkit.foundation.models.patch import Patch
 from labkit.foundation.results.figures import ROUNDING
-from labkit.textbook.device import is_out_of_memory
+from labkit.textbook.device import is_out_of_memory, put
+from labkit.textbook.prefix_tree import common_length
 
 CHUNK = 256  # a longer text is fed in pieces, or its logits would take gigabytes
-BUDGET = 4  # tokens run alone for each that the loop fed: the dead ends of a beam search are too many to run them all
-LEAST_BUDGET = 8192
+COMPARED = 8  # of a prediction's likeliest tokens
 SIXTEEN_BITS = 1e-4  # a type that rounds by more has no more than those
 LASTING = 8  # passes over which a difference must last
 FAR = 3  # times the tolerance
@@ -41,18 +44,16 @@ def compare_with_alone(tracker: Tracker) -> None:
                 if text.length in record.predictions.lengths:
                     texts[id(text)] = text
                     waiting[id(text)].append((record, record.predictions.lengths.index(text.length)))
-        budget = max(LEAST_BUDGET, BUDGET * sum(pass_.tokens_computed for pass_ in tracker.passes))
-        reason = "the branches are too many to run each of them alone"
-        ends = {id(record.text) for record in tracker.latest}
-        for text in sorted(texts.values(), key=lambda text: (id(text) not in ends, -text.length)):
-            if id(text) in waiting and text.length <= budget:
-                budget -= text.length
-                try:
-                    _compare(tracker, text, waiting, headless)
-                except Exception as error:  # the loop's own work is done, and must not be lost
-                    cause = "out of memory" if is_out_of_memory(error) else describe(error)
-                    reason = f"the model could not run a row alone: {cause}"
-                    break
+        alone, reason = Alone(tracker.facts, headless), ""
+        leaves = texts.keys() - {id(text.parent) for text in texts.values()}
+        # In this order, each text shares most with the one before it.
+        for text in sorted((texts[key] for key in leaves), key=lambda text: text[:], reverse=True):
+            try:
+                _compare(tracker, text, waiting, alone)
+            except Exception as error:  # the loop's own work is done, and must not be lost
+                cause = "out of memory" if is_out_of_memory(error) else describe(error)
+                reason = f"the model could not run a row alone: {cause}"
+                break
         for record in records:
             if record.drift is None:
                 tracker.doubts[reason].add(record.number)
@@ -78,20 +79,23 @@ def _comparable(tracker: Tracker, headless: bool) -> list[Record]:
     return records
 
 
-def _compare(tracker: Tracker, text: TextNode, waiting: Waiting, headless: bool) -> None:
+def _compare(tracker: Tracker, text: TextNode, waiting: Waiting, alone: "Alone") -> None:
     texts = text.since(0)
     wanted = [index for index, each in enumerate(texts) if id(each) in waiting]
-    for index, logprobs in _alone(tracker.facts, text[:], wanted, headless):
+    for index, logprobs in alone.logprobs(text[:], wanted) if wanted else ():
         for record, place in waiting.pop(id(texts[index])):
             assert record.predictions
-            tokens, theirs = record.predictions.tokens[place], record.predictions.logprobs[place]
-            best = int(logprobs.argmax())
-            # Their favourites must be as likely alone, and the favourite alone must not be missing from theirs.
-            drift = max(np.abs(logprobs[tokens].clip(-1e4) - theirs.clip(-1e4)).max(), logprobs[best] - theirs[0])
-            drift = float("inf") if np.isnan(drift) else float(drift)
-            record.drift = max(record.drift or 0.0, drift)
-            if drift > tolerance(tracker.passes[record.number]):
-                record.difference = (int(tokens[0]), best)
+            record.drift = max(record.drift or 0.0, drift := drift_of(record.predictions, place, logprobs))
+            has_parted = record.steps and len(set(record.difference or ())) > 1  # at an earlier draft
+            if drift > tolerance(tracker.passes[record.number]) and not has_parted:
+                record.difference = int(record.predictions.tokens[place, 0]), int(logprobs.argmax())
+
+
+def drift_of(predictions: Predictions, place: int, logprobs: np.ndarray) -> float:
+    """Their favourites must be as likely in `logprobs`, and its favourite must not be missing from theirs."""
+    tokens, theirs = predictions.tokens[place, :COMPARED], predictions.logprobs[place, :COMPARED]
+    drift = max(np.abs(logprobs[tokens].clip(-1e4) - theirs.clip(-1e4)).max(), logprobs.max() - theirs[0])
+    return float("inf") if np.isnan(drift) else float(drift)
 
 
 def _excuse_outliers(tracker: Tracker, records: list[Record]) -> None:
@@ -123,24 +127,44 @@ def tolerance(pass_: SeenPass) -> float:
     return max(ROUNDING * max(1.0, pass_.scale / 10), pass_.rounding * max(64.0, 4 * pass_.scale))
 
 
-def _alone(facts: ModelFacts, ids: list[int], wanted: list[int], headless: bool) -> Iterator[tuple[int, np.ndarray]]:
-    """The log-probabilities after each of the `wanted` tokens. The attention is transformers' own."""
-    model = facts.model
-    attention = (
-        model.attention if model.attention in STOCK_ATTENTION else "sdpa" if facts.model.hf._supports_sdpa else "eager"
-    )
-    cache = DynamicCache(config=facts.model.hf.config) if len(ids) > CHUNK else None
-    for start in range(0, len(ids), CHUNK):
-        piece = torch.tensor([ids[start : start + CHUNK]], device=model.device)
-        cells = [index - start for index in wanted if start <= index < start + CHUNK]
-        inputs = {"input_ids": piece, "attention_mask": piece.new_ones(1, start + piece.shape[1]), "return_dict": True}
-        inputs |= {"cache" if "cache" in model.arguments else "past_key_values": cache, "use_cache": cache is not None}
-        with torch.no_grad(), Patch(model).applied(attention=attention):
-            if headless:
-                logits = facts.model.hf.get_output_embeddings()(facts.decoder(**inputs)[0][0, cells])
+@dataclass
+class Alone:
+    """The plain model, with transformers' own attention, on one row."""
+
+    facts: ModelFacts
+    headless: bool
+    cache: Any = None  # only for long texts, such as the many branches of a beam search
+    cached: list[int] = field(default_factory=list)
+
+    def logprobs(self, ids: list[int], wanted: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """After each of the `wanted` tokens."""
+        model, is_long = self.facts.model, len(ids) > CHUNK
+        first = min(common_length(ids, self.cached), wanted[0]) if is_long and not model.is_recurrent else 0
+        if not first:
+            self.cache = DynamicCache(config=model.config if model.is_recurrent else None) if is_long else None
+        elif first < len(self.cached):
+            self.cache.crop(first - len(self.cached))
+        self.cached = ids if is_long else []
+        for start in range(first, len(ids), CHUNK):
+            piece = ids[start : start + CHUNK]
+            cells = [index - start for index in wanted if start <= index < start + CHUNK]
+            scores = self.run(piece, [1] * (start + len(piece)), None, self.cache, cells)
+            yield from zip((start + cell for cell in cells), scores, strict=False)
+
+    def run(self, ids: list[int], mask: list[int], positions: list[int] | None, cache: Any, cells: list[int]) -> Any:
+        """One pass -> log-probabilities [cells, vocabulary]."""
+        facts, model = self.facts, self.facts.model
+        stock = (
+            model.attention if model.attention in STOCK_ATTENTION else "sdpa" if model.hf._supports_sdpa else "eager"
+        )
+        with torch.no_grad(), Patch(model).applied(attention=stock):
+            inputs = facts.vectors.inputs(ids) | {"attention_mask": put([mask], model.device), "cache": cache}
+            inputs |= {"position_ids": put([positions], model.device)} if positions else {}
+            inputs = InputAdapter(model).spelled(inputs) | {"use_cache": cache is not None, "return_dict": True}
+            if self.headless:
+                logits = model.hf.get_output_embeddings()(facts.decoder(**inputs)[0][0, cells])
             elif "logits_to_keep" in model.arguments:
-                logits = facts.model.hf(**inputs, logits_to_keep=piece.new_tensor(cells or [0])).logits[0]
+                logits = model.hf(**inputs, logits_to_keep=put(cells or [0], model.device)).logits[0]
             else:
-                logits = facts.model.hf(**inputs).logits[0, cells]
-        for cell, scores in zip(cells, logits, strict=False):
-            yield start + cell, scores.float().log_softmax(-1).cpu().numpy()
+                logits = model.hf(**inputs).logits[0, cells]
+        return logits.float().log_softmax(-1).cpu().numpy()

@@ -11,26 +11,20 @@ import torch
 from transformers import DynamicCache
 
 from labkit.debugging.alone import compare_with_alone
-from labkit.debugging.calls import (
-    CACHES,
-    HARMLESS,
-    UNDERSTOOD,
-    UNKNOWN,
-    ForwardCall,
-    ModelFacts,
-    cache_in,
-    facts_of,
-    read_call,
-)
-from labkit.debugging.problems import gather, numbered
+from labkit.debugging.blame import gather
+from labkit.debugging.calls import CACHES, HARMLESS, UNDERSTOOD, ForwardCall, ModelFacts, cache_in, facts_of, read_call
+from labkit.debugging.problems import numbered
 from labkit.debugging.records import RecordedInputs, SeenPass, Suspicion
 from labkit.debugging.tracker import Tracker
+from labkit.debugging.vectors import UNKNOWN
 from labkit.errors import LabkitError, describe, unknown
 from labkit.foundation.inputs.adapter import InputAdapter
 from labkit.foundation.models.patch import Patch
 
 OTHER_INPUTS = ("use_cache", "return_dict", "output_attentions", "output_hidden_states", "token_type_ids")
 MEDIA = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes", "encoder_hidden_states")
+NO_MODEL = "the logits. To compare each row with the row alone, pass the model"
+ONE_TOKEN = "each row is one token, with no cache. If it continues a text, the cache was dropped"
 OWN = ("cached_length", "model", "cached_ids", "pad_token_id", "window")
 
 
@@ -43,13 +37,16 @@ class BatchReport:
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        """Nothing is wrong, and all was checked: the mask and the positions, and the logits if there is a model."""
+        return not self.problems and self.tracker.doubts.keys() <= {NO_MODEL, ONE_TOKEN}
 
     def __repr__(self) -> str:
         lines = [f"- {problem}" for problem in self.problems.values()]
         if self.ok:
             alone = " Every row's logits are those of the row alone." * self.tracker.compared
             lines = [f"Found nothing wrong with the mask or positions.{alone}"]
+        elif not lines:
+            lines = ["No verdict: not everything could be checked."]
         return "\n".join([*lines, *(f"Not checked: {reason}." for reason in self.tracker.doubts)])
 
     def _ipython_display_(self) -> None:
@@ -97,18 +94,20 @@ def check_batch(
     if call.cached_ids is None:
         call.cached_ids = np.full((rows, call.past), UNKNOWN)
     if not model:
-        call.opaque = "the logits. To compare each row with the row alone, pass the model"
+        call.opaque = NO_MODEL
     elif call.past and cached_ids is None:
         call.opaque = "the logits. To compare each row with the row alone, also pass cached_ids"
+    elif media := inputs.keys() & {*MEDIA}:
+        call.opaque, facts.placeholder = f"the logits, which depend on {min(media)}. labkit.watch follows images", None
     call.opaque = call.opaque or _run(facts, call, inputs)
 
     tracker = Tracker(facts)
     pass_ = tracker.follow(call)
     tracker.edition = facts.edition()
     compare_with_alone(tracker)
-    _add_suspicions(pass_, is_static=getattr(cache_in(inputs), "is_compileable", False))
+    _add_suspicions(pass_, width=0 if call.mask is None or call.static_slots else call.mask.shape[-1])
     if pass_.columns == 1:
-        tracker.doubts["each row is one token, with no cache. If it continues a text, the cache was dropped"].add(0)
+        tracker.doubts[ONE_TOKEN].add(0)
     problems = {
         each.name: " ".join(filter(None, [f"{numbered('Row', each.rows)}: {each.mistake}.", each.effect, each.fix]))
         for each in gather(tracker)
@@ -132,8 +131,8 @@ def _checked(inputs: dict[str, Any], facts: ModelFacts) -> dict[str, Any]:
     for name in inputs.keys() & {"attention_mask", "position_ids"}:
         if not isinstance(inputs[name], dict) and getattr(inputs[name], "ndim", 2) != 4:
             inputs[name] = _table(name, inputs[name], rows)
-        elif getattr(inputs[name], "shape", [fed] * 3)[2] not in (1, fed):
-            raise LabkitError(f"{name} has shape {list(inputs[name].shape)}. Expected [rows, 1, {fed}, columns].")
+        elif torch.is_tensor(full := inputs[name]) and (len(full) not in (1, rows) or full.shape[2] not in (1, fed)):
+            raise LabkitError(f"{name} has shape {list(inputs[name].shape)}. Expected [{rows}, 1, {fed}, columns].")
     inputs.pop("token_type_ids", None)  # a tokenizer's, which a decoder does not read
     return inputs
 
@@ -152,14 +151,14 @@ def _table(name: str, values: Any, rows: int | None = None) -> torch.Tensor:
 def _run(facts: ModelFacts, call: ForwardCall, inputs: dict[str, Any]) -> str:
     """Note the logits of the plain transformers model in `call`, or return why there are none."""
     model, cached = facts.model, torch.as_tensor(call.cached_ids)
-    ids = torch.cat([cached, inputs["input_ids"]], dim=1)
+    ids = torch.cat([cached, inputs.get("input_ids", cached.new_zeros(len(cached), 1))], dim=1)
     if ids.min() < 0 or ids.max() >= model.vocabulary_size:
         raise LabkitError(f"An id is outside the vocabulary (0 to {model.vocabulary_size - 1}). Check the tokenizer.")
     if call.positions is not None and call.positions.max() >= facts.limit:
         return f"a position is past the model's limit of {facts.limit}"
 
     def logits(ids: Any, mask: Any, positions: Any, cache: Any) -> torch.Tensor:
-        given = {"input_ids": ids, "attention_mask": mask}
+        given = {"input_ids" if ids.ndim == 2 else "inputs_embeds": ids, "attention_mask": mask}
         if positions is not None and "position_ids" in model.arguments:
             given["position_ids"] = positions.long().clamp(min=0)
         given = {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in given.items()}
@@ -169,11 +168,13 @@ def _run(facts: ModelFacts, call: ForwardCall, inputs: dict[str, Any]) -> str:
     try:
         with Patch(model).applied():
             if call.past and not (cache and cache.get_seq_length()):
-                cache, seen = DynamicCache(), torch.ones_like(cached)
+                cache, seen = DynamicCache(config=model.config), torch.ones_like(cached)
                 if call.mask is not None:
                     seen = torch.as_tensor(call.mask if call.mask_width else call.mask.any(1))[:, : call.past].long()
                 logits(cached, seen, seen.cumsum(1) - 1, cache)
-            call.note_logits(logits(inputs["input_ids"], mask, inputs.get("position_ids"), cache))
+            call.note_logits(
+                logits(inputs.get("input_ids", inputs.get("inputs_embeds")), mask, inputs.get("position_ids"), cache)
+            )
     except Exception as error:  # whatever the model raises is the answer
         return f"the model cannot run this batch: {describe(error)}"
     call.rounding = facts.rounding()
@@ -183,10 +184,11 @@ def _run(facts: ModelFacts, call: ForwardCall, inputs: dict[str, Any]) -> str:
 def _copy_of(cache: Any) -> Any:
     """deepcopy refuses the tensors of a pass that ran with gradients."""
     held = (value for layer in getattr(cache, "layers", ()) for value in vars(layer).values())
-    return deepcopy(cache, {id(value): value.detach().clone() for value in held if isinstance(value, torch.Tensor)})
+    parts = (part for value in held for part in (value.values() if isinstance(value, dict) else [value]))
+    return deepcopy(cache, {id(part): part.detach().clone() for part in parts if isinstance(part, torch.Tensor)})
 
 
-def _add_suspicions(pass_: SeenPass, is_static: bool) -> None:
+def _add_suspicions(pass_: SeenPass, width: int) -> None:
     """`watch` learns these from the passes around one. A lone batch is taken to be read at its last column."""
     for record in pass_.records:
         found = [each._replace(certain=each.certain or record.drift is None) for each in record.suspicions]
@@ -194,6 +196,6 @@ def _add_suspicions(pass_: SeenPass, is_static: bool) -> None:
             found.append(Suspicion("mask_hides_fed", {}, in_logits=False))
         elif not RecordedInputs.of(record).real[-1] and not record.has("right_padding"):
             found.append(Suspicion("right_padding", {}, in_logits=False))
-        if (pass_.mask_width or 0) > pass_.columns and not is_static:  # a static cache's mask may span its empty slots
-            found = [Suspicion("mask_too_long", {"given": pass_.mask_width, "needed": pass_.columns}, in_logits=False)]
+        if width > pass_.columns:
+            found = [Suspicion("mask_too_long", {"given": width, "needed": pass_.columns}, in_logits=False)]
         record.suspicions = tuple(found)

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from transformers import QuantizedCache
 
+from labkit.debugging.vectors import UNKNOWN, Vectors
 from labkit.errors import LabkitError
 from labkit.foundation.models import traits
+from labkit.foundation.models.fingerprint import edition
 from labkit.foundation.models.model import Model
 
 STOCK_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
-LISTENERS = ("transformers.", "labkit.")  # their hooks change nothing
-ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")  # PEFT's
 
 
 @dataclass
@@ -36,7 +36,9 @@ class ModelFacts:
     limit: int = 1 << 30  # of a row's tokens
     takes_positions: bool = True
     counts_by_mask: bool = False  # when it gets no position_ids, as OPT does
-    rotary: bool = False
+    vectors: Any = None
+    depth: int = 0  # its layers
+    placeholder: int | None = None  # of an image whose vectors take its place
     keeps_a_state: bool = False
 
     @property
@@ -61,20 +63,17 @@ class ModelFacts:
         return max(torch.finfo(dtype).eps for dtype in dtypes)
 
     def label(self, token: int) -> str | None:
-        return self.model and self.model.tokenizer and self.model.tokenizer.decode([token])
+        return (
+            "(vector)"
+            if token < UNKNOWN
+            else self.model and self.model.tokenizer and self.model.tokenizer.decode([token])
+        )
+
+    def quoted(self, token: int) -> str:
+        return repr(label) if (label := self.label(token)) else f"token {token}"
 
     def edition(self) -> int:
-        """Changes when a weight, an adapter or a hook does. Unlike a `Fingerprint`, it is quick: it reads no weight."""
-        if self.model is None:
-            return 0
-        facts: list[object] = [traits.layer_count(self.model.config)]
-        for module in self.model.hf.modules():
-            hooks = (*module._forward_hooks.items(), *module._forward_pre_hooks.items())
-            facts += [key for key, hook in hooks if not str(getattr(hook, "__module__", "")).startswith(LISTENERS)]
-            facts += [repr(vars(module)[name]) for name in ADAPTER_SWITCHES if name in vars(module)]
-            weights = (weight for weight in module._parameters.values() if weight is not None)
-            facts += [(id(w), w.dtype, 0 if w.is_inference() else w._version) for w in weights if not w.is_meta]
-        return hash(tuple(facts))
+        return edition(self.model.hf, list(self.model.hf.modules())) if self.model else 0
 
 
 def facts_of(model: Any, tokenizer: Any = None, pad_token_id: int | None = None) -> ModelFacts:
@@ -102,8 +101,10 @@ def facts_of(model: Any, tokenizer: Any = None, pad_token_id: int | None = None)
         limit=traits.context_limit(config)[0] or ModelFacts.limit,
         takes_positions="position_ids" in model.arguments and not getattr(config, "alibi", False),
         counts_by_mask=any(map(_reads_the_mask, model.hf.modules())),
-        rotary=bool(getattr(config, "rope_parameters", None) or getattr(config, "rotary_dim", None)),
-        keeps_a_state=not traits.keeps_keys(config),
+        vectors=Vectors(model),
+        depth=traits.layer_count(config),
+        placeholder=model.image_token_id if model.hf.config.model_type in traits.SPLICE_IMAGES else None,
+        keeps_a_state=model.is_recurrent and not traits.key_windows(config) or not traits.keeps_keys(config),
     )
 
 
@@ -126,8 +127,7 @@ def _reads_the_mask(module: Any) -> bool:
     return is_table and "attention_mask" in inspect.signature(module.forward).parameters
 
 
-UNKNOWN = -1  # in place of a token id
-TOP = 8  # the likeliest tokens of a prediction are kept
+TOP = 128  # the likeliest tokens of a prediction are kept
 LAST_COLUMNS = 32  # of a row in a pass, whose predictions are kept
 CACHES = ("cache", "past_key_values")  # versions of transformers differ in what they call it
 UNDERSTOOD = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "logits_to_keep"}
@@ -150,6 +150,9 @@ class ForwardCall:
     kept: Any = 0  # logits_to_keep
     opaque: str = ""  # why its texts cannot be run alone
     training: bool = False
+    ids_shape: tuple[int, ...] = ()  # as they were given
+    static_slots: int = 0  # of a static cache
+    has_odd_mask: bool = False  # a 4D one that weighs the keys, or differs between heads
     # Known after the pass.
     written: np.ndarray | None = None  # the fingerprints of the fed tokens [rows, fed]
     read: np.ndarray | None = None  # and of the keys that attention got [rows, keys]
@@ -175,7 +178,11 @@ def cache_in(holder: Any) -> Any:
 
 def read_call(facts: ModelFacts, arguments: dict[str, Any]) -> ForwardCall:
     ids, cache = arguments.get("input_ids"), cache_in(arguments)
-    table = np.full(arguments["inputs_embeds"].shape[:2], UNKNOWN) if ids is None else host(ids)
+    if ids is not None:
+        table = host(ids)
+    else:
+        vectors = arguments["inputs_embeds"]
+        table = facts.vectors.ids_of(vectors) if facts.model else np.full(vectors.shape[:2], UNKNOWN)
     positions = arguments.get("position_ids")
     return ForwardCall(
         ids=np.atleast_2d(table),
@@ -186,6 +193,9 @@ def read_call(facts: ModelFacts, arguments: dict[str, Any]) -> ForwardCall:
         cache_rows=_rows(cache),
         kept=arguments.get("logits_to_keep", 0),
         opaque=_why_opaque(facts, arguments),
+        ids_shape=table.shape,
+        static_slots=_static_slots(cache),
+        has_odd_mask=_is_odd(arguments.get("attention_mask")),
     )
 
 
@@ -206,6 +216,17 @@ def _rows(cache: Any) -> int:
     return len(keys) if getattr(keys, "ndim", 0) == 4 else 0
 
 
+def _static_slots(cache: Any) -> int:
+    is_static = getattr(cache, "is_compileable", False)
+    return max((getattr(layer, "max_cache_len", 0) for layer in cache.layers), default=0) if is_static else 0
+
+
+def _is_odd(mask: Any) -> bool:
+    if getattr(mask, "ndim", 0) != 4:
+        return False
+    return bool((mask != mask[:, :1]).any() or (mask.is_floating_point() and ((mask != 0) & ~(mask <= -100)).any()))
+
+
 def _mask(facts: ModelFacts, mask: Any) -> np.ndarray | None:
     if isinstance(mask, dict):  # one for each kind of layer
         mask = mask.get("sliding_attention" if facts.layer_window else "full_attention")
@@ -217,13 +238,12 @@ def _mask(facts: ModelFacts, mask: Any) -> np.ndarray | None:
 
 
 def _why_opaque(facts: ModelFacts, arguments: dict[str, Any]) -> str:
-    if arguments.get("input_ids") is None:
-        return "the model got inputs_embeds, so the tokens are unknown"
     if isinstance(cache_in(arguments), QuantizedCache):
         return "a quantized cache is lossy on purpose"
     if facts.keeps_a_state:
         return "the model keeps a state that is not keys and values"
-    for name in (arguments.keys() & facts.model.arguments.keys()) - UNDERSTOOD - HARMLESS if facts.model else ():
+    is_followed = not facts.model or facts.placeholder is not None  # there, all else reaches the decoder as vectors
+    for name in () if is_followed else (arguments.keys() & facts.model.arguments.keys()) - UNDERSTOOD - HARMLESS:
         if isinstance(arguments[name], torch.Tensor) or ("encoder_outputs" in name and arguments[name]):
             return f"the model also got {name}"
     if hasattr(arguments.get("attention_mask"), "mask_mod"):

@@ -17,10 +17,12 @@ from torch import nn
 from labkit.debugging.calls import CacheHook, ForwardCall, cache_in, facts_of, host, read_call
 from labkit.debugging.report import Seen
 from labkit.debugging.tracker import FAILED, Tracker
+from labkit.debugging.waste import spelled
 from labkit.errors import describe
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.patch import IS_PATCHED
 from labkit.foundation.models.runner import CacheAdapter
+from labkit.foundation.models.traits import layer_count
 
 GENERATE_MODULE = "transformers.generation.utils"
 GENERATE_LOOPS = ("_prefill", "_sample", "_beam_search", "_assisted_decoding")
@@ -36,14 +38,14 @@ def watch(model: Any, tokenizer: Any = None, *, pad_token_id: int | None = None)
     `model` is a transformers model or a `labkit.Model`. A tokenizer puts words in place of ids. `pad_token_id` is for
     a loop that pads with an id which neither of them names. When the block ends, each row is run once more, alone.
     """
-    return _watching(
-        Tracker(facts_of(Model(model) if model is None else model, tokenizer, pad_token_id)), isinstance(model, Model)
-    )
+    facts = facts_of(Model(model) if model is None else model, tokenizer, pad_token_id)
+    caller = sys._getframe(1)
+    return _watching(Tracker(facts), spelled(facts, caller.f_globals | dict(caller.f_locals)))
 
 
 @contextmanager
-def _watching(tracker: Tracker, is_wrapped: bool) -> Iterator[Seen]:
-    seen = Seen(tracker, "model" if is_wrapped else "labkit.Model(model, tokenizer)")
+def _watching(tracker: Tracker, spelling: str) -> Iterator[Seen]:
+    seen = Seen(tracker, spelling)
     try:
         with _listening(tracker):
             yield seen
@@ -107,7 +109,10 @@ class Hooks:
         if module is not facts.model.hf and module is not facts.decoder:  # a copy
             return
         if (earlier := self.open.get(thread)) and earlier.module is not module and module is facts.decoder:
-            return  # the model is calling its decoder
+            if earlier.call and facts.placeholder is not None and (earlier.call.ids == facts.placeholder).any():
+                with self._guarded():  # the model is calling its decoder, and has put the images in
+                    earlier.call.ids = facts.vectors.ids_of(kwargs["inputs_embeds"])
+            return
         if earlier and earlier.cache_hook:  # an interrupt ended that one
             earlier.cache_hook.remove()
         now = self.open[thread] = OpenCall(module)
@@ -117,6 +122,9 @@ class Hooks:
             if IS_PATCHED.get():  # by labkit's engine, or by another watch that is running rows alone
                 if isinstance(cache_in(arguments), CacheAdapter):
                     self.tracker.skip("labkit.generate called the model. Its passes are in the trace of its run")
+                return
+            if layer_count(facts.model.config) != facts.depth:
+                self.tracker.skip("only some of the layers ran, as for an early exit")
                 return
             call = read_call(facts, arguments)
             call.by_generate, call.prompts = _generate_in_stack(facts.model.hf)

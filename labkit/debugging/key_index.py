@@ -5,9 +5,10 @@ from collections import OrderedDict
 import numpy as np
 import xxhash
 
-from labkit.debugging.calls import EMPTY, GONE, UNKNOWN, ForwardCall, ModelFacts
+from labkit.debugging.calls import EMPTY, GONE, ForwardCall, ModelFacts
 from labkit.debugging.records import Foreign, Origin, Record, TextNode
 from labkit.debugging.segments import Segment
+from labkit.debugging.vectors import UNKNOWN
 
 RECENT = 2048  # rows whose whole cache is recognised at a glance
 UNSEEN = "the cache holds keys that were made or changed out of sight (put the whole loop inside the block)"
@@ -57,7 +58,7 @@ class KeyIndex:
 
     def _digest(self, prints: np.ndarray, mask: np.ndarray) -> int:
         shown = slice(1 - self.facts.layer_window, None) if self.facts.layer_window else slice(None)
-        return xxhash.xxh3_64_intdigest(np.append((prints * mask)[shown], len(mask)).tobytes())
+        return xxhash.xxh3_64_intdigest(np.append(np.where(mask, prints, GONE)[shown], len(mask)).tobytes())
 
     def origin(self, segment: Segment, call: ForwardCall) -> Origin:
         cached, past = segment.cached, segment.past

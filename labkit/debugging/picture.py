@@ -11,11 +11,14 @@ from labkit.debugging.calls import ModelFacts
 from labkit.debugging.problems import numbered, wording
 from labkit.debugging.records import Record, RecordedInputs, SeenPass
 from labkit.debugging.tracker import Tracker
+from labkit.debugging.vectors import UNKNOWN
 from labkit.plots.passes import KEY_TITLE, MAX_ROWS
 from labkit.plots.sheet import Cell, Fed, Pen, Sheet
 from labkit.plots.style import Picture
 from labkit.textbook.passes import may_see
 from labkit.widgets.explorer import PassExplorer
+
+WRONG_TOKEN = ("right_padding", "wrong_cache", "wrong_column", "token_not_fed", "ids_shape")
 
 
 def draw_seen(facts: ModelFacts, pass_: SeenPass, number: int, place: int | None = None) -> Picture:
@@ -52,6 +55,7 @@ def sheet_of(facts: ModelFacts, pass_: SeenPass, number: int, place: int | None 
         sheet.key_title = (
             "The keys that attention reads, and the attention_mask: 1 to use, 0 to hide, none if it is too short"
         )
+    sheet.attends = not facts.keeps_a_state
     if not pass_.takes_positions:
         sheet.position_title += ": this model works them out itself"
     return sheet
@@ -71,7 +75,11 @@ def _cells(pass_: SeenPass, record: Record) -> list[Cell]:
         cell = Cell(None, "pad", cached=column < past)
         if own and holds[column]:
             index, token = own.pop()
-            cell = Cell(token if token >= 0 else None, record.role(index), cached=not is_fed)
+            cell = Cell(
+                None if token == UNKNOWN else token,
+                "image" if token < UNKNOWN else record.role(index),
+                cached=not is_fed,
+            )
         elif own and role == "stale" and overwritten > 0:
             own.pop()
             overwritten -= 1
@@ -84,9 +92,7 @@ def _cells(pass_: SeenPass, record: Record) -> list[Cell]:
             cell.fed = Fed(ids[column - past], cell.role if is_fed else "pad", position)
             wrong |= {"position"} if is_fed and position != len(own) else set()
             wrong |= {"key"} if record.has("cache_dropped", "mask_hides_fed") else set()
-            wrong |= (
-                {"token"} if record.has("right_padding", "wrong_cache") and column == len(inputs.mask) - 1 else set()
-            )
+            wrong |= {"token"} if record.has(*WRONG_TOKEN) and column == len(inputs.mask) - 1 else set()
         cell.wrong = frozenset(wrong if record.suspicions else ())
         cells.append(cell)
     return cells[::-1]

@@ -1,20 +1,19 @@
 """What each mistake is called, how it is mended, and which lesson explains it."""
 
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from labkit.debugging.records import Record, Suspicion
-from labkit.debugging.tracker import Tracker
+from labkit.debugging.records import Suspicion
 from labkit.errors import LabkitError
 from labkit.foundation.files import notebook_paths
 
 LOOP, PADDING, PREFIX = "01_decoding_loop.ipynb", "02_padding.ipynb", "03_shared_prefix.ipynb"
 CACHES, STOPPING, DRAFTS = "05_cache_formats.ipynb", "07_stopping.ipynb", "08_speculation.ipynb"
-DEBUGGING = "13_debug_your_own_loop.ipynb"
+DEBUGGING, IMAGES = "13_debug_your_own_loop.ipynb", "15_images.ipynb"
+FULL_MASK = "A 4D mask is booleans, or is added to the scores: 0 where a token may look, and -inf where not."
 COUNT = "Pass position_ids = (attention_mask.cumsum(-1) - 1).clamp(min=0)[:, -input_ids.shape[1]:] in every pass."
 GIVEN = "a token at position {right} is given {given}"
 EXTEND = "attention_mask = torch.cat([attention_mask, attention_mask.new_ones(len(attention_mask), 1)], dim=1)"
@@ -47,8 +46,8 @@ MISTAKES = MappingProxyType(
             LOOP,
         ),
         "mask_values": (
-            "the mask holds values other than 0 and 1",
-            "A 2D mask is 1 for a token, 0 for a pad.",
+            "the mask holds values other than those for a token and a pad",
+            f"A 2D mask is 1 for a token, 0 for a pad. {FULL_MASK} All heads get the same.",
             PADDING,
         ),
         "mask_hides_fed": (
@@ -64,7 +63,37 @@ MISTAKES = MappingProxyType(
         "mask_hides_tokens": ("the mask hides {lost} of the row's own cached tokens", TOGETHER, STOPPING),
         "mask_not_causal": (
             "the full mask lets tokens see later ones",
-            "A 4D mask is booleans, or is added to the scores: 0 where a token may look, and -inf where not.",
+            FULL_MASK,
+            LOOP,
+        ),
+        "mask_has_holes": (
+            "the full mask hides some of a row's earlier tokens from its later ones",
+            f"A token must see all of its own text before it, or all within the model's window. {FULL_MASK}",
+            LOOP,
+        ),
+        "pads_before_prefix": (
+            "the pads stand in front of the cached prefix, so the mask hides {lost} of its tokens",
+            "The prefix has its columns already. Put the pads after the prefix: pad only what follows it.",
+            PREFIX,
+        ),
+        "ids_shape": (
+            "input_ids has shape {given}, and the model needs [rows, tokens]",
+            "Keep both axes: logits[:, -1].argmax(-1, keepdim=True).",
+            LOOP,
+        ),
+        "image_missing": (
+            "an image's placeholders are fed without the image",
+            "Pass its pixel_values in every pass that feeds its placeholders.",
+            IMAGES,
+        ),
+        "token_not_fed": (
+            "the token that was chosen is not fed, and what was fed before is fed again",
+            "Feed the new token in the next pass. Without a cache, append it to the ids.",
+            LOOP,
+        ),
+        "wrong_column": (
+            "the token was read from the logits of another column than the row's last token",
+            "The next token is predicted at the last one: with the pads on the left, logits[:, -1].",
             LOOP,
         ),
         "gap_under_window": (
@@ -117,9 +146,13 @@ MISTAKES = MappingProxyType(
         "training_mode": ("the model is in training mode, so dropout changes its logits", "Call model.eval().", LOOP),
         "differs": (
             "the logits differ from those of the row alone, for no reason that labkit has a name for",
-            "The ids, mask and positions look right, so check the cache and the attention. "
-            "A few models also mishandle pads or a static cache themselves: try one row, with use_cache=False.",
+            "Nothing in the ids, the mask or the positions explains it, so check the cache and the attention.",
             DEBUGGING,
+        ),
+        "model_at_fault": (
+            "the loop's inputs are right, but with {what} this model itself gives other logits than for the row alone",
+            "Do without {what} for this model.",
+            PADDING,
         ),
     }
 )
@@ -136,6 +169,7 @@ class Problem:
     effect: str  # on the logits
     passes: int  # how many show it
     harmless: bool  # it changed no logit of this model
+    changes_a_token: bool  # the likeliest, after a text that was fed
 
     @property
     def headline(self) -> str:
@@ -169,48 +203,4 @@ def wording(suspicion: Suspicion) -> str:
     by_default = " (the model numbers the columns when it gets no position_ids)"
     return MISTAKES[suspicion.name][0].format(**suspicion.details) + (
         by_default if suspicion.details.get("by_default") else ""
-    )
-
-
-def gather(tracker: Tracker) -> list[Problem]:
-    """One problem for each kind of mistake. What follows from a row's first mistake is not named again."""
-    found: dict[str, list[tuple[Record, Suspicion]]] = defaultdict(list)
-    causes: dict[int, set[str]] = {}  # by record: the mistakes that explain whatever is wrong with its row since
-    for pass_ in tracker.passes:
-        for record in pass_.records:
-            inherited = causes.get(id(record.source), set())
-            standing = [f for f in record.suspicions if f.certain or record.difference]
-            # Rotary positions only use distances, so a shift of them all explains nothing.
-            is_benign = tracker.facts.rotary and record.shift is not None
-            own = {f.name for f in standing if not (is_benign and f.name.startswith("positions"))}
-            if record.difference and not own and not inherited:
-                standing, own = [*standing, Suspicion("differs", {})], {"differs"}
-            record.suspicions = tuple(f for f in standing if not inherited or f.name in inherited)
-            if inherited or own:
-                causes[id(record)] = inherited or own
-            for suspicion in record.suspicions:
-                found[suspicion.name].append((record, suspicion))
-    return [_problem(tracker, name, segments) for name, segments in found.items()]
-
-
-def _problem(tracker: Tracker, name: str, segments: list[tuple[Record, Suspicion]]) -> Problem:
-    first, suspicion = segments[0]
-    _, fix, lesson = MISTAKES[name]
-    lines = [record for record, each in segments if each.in_logits and record.drift is not None]
-    changed = [record for record in lines if record.difference]
-    parted = next((record for record in changed if record.difference and len(set(record.difference)) > 1), None)
-    effect = ""
-    if parted and parted.difference:
-        label = tracker.facts.label
-        theirs, alone = (repr(label(token)) if label(token) else f"token {token}" for token in parted.difference)
-        effect = f"In pass {parted.number}, row {parted.place} predicts {theirs}; alone it predicts {alone}."
-    elif changed:
-        most = max(record.drift or 0 for record in changed)
-        effect = f"The likeliest tokens are the same so far, but log-probabilities move by up to {most:.2g}."
-    elif lines:
-        effect = "The logits are still those of the row alone. On another model or input they may not be."
-    rows = tuple(dict.fromkeys(record.place for record, _ in segments if record.number == first.number))
-    passes = len({record.number for record, _ in segments})
-    return Problem(
-        name, first.number, rows, wording(suspicion), fix, lesson, effect, passes, bool(lines and not changed)
     )

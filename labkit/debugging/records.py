@@ -107,11 +107,11 @@ class Record(Feed):
     is_filler: bool = False  # only the pads say so
     drafted: bool = False  # its tokens after the first are known to be guesses
     repeated: int = 0  # fed tokens that had been computed before
-    shift: int | None = 0  # by how much all positions of its row are too large, if by the same
     opaque: str = ""  # why it cannot be compared with its text alone
     edition: int = 0  # of the model
     predictions: Predictions | None = None
     at_the_pad: Predictions | None = None  # of the last column, if that is a pad
+    favourites: Sequence[int] = ()  # the likeliest token after each fed column, pads included, or UNKNOWN
     suspicions: tuple[Suspicion, ...] = ()
     drift: float | None = None  # from its text alone, if it was compared
     difference: tuple[int, int] | None = None  # if that is more than rounding: its next token, and the one alone
@@ -128,6 +128,16 @@ class Record(Feed):
 
     def best(self, length: int) -> int | None:
         return next(iter(self.top(length)), None)
+
+    @property
+    def chosen(self) -> int:
+        """Its first new token."""
+        return self.text[self.continued]
+
+    @property
+    def continued(self) -> int:
+        """The length of the text that it continues. Without a cache, that is fed again."""
+        return self.start or self.end - 1
 
     def has(self, *names: str) -> bool:
         return any(suspicion.name in names for suspicion in self.suspicions)
@@ -188,6 +198,7 @@ class SeenPass(Pass):
     shape: tuple[int, int] = (0, 0)  # of input_ids
     mask_width: int | None = None  # of a 2D mask
     cache_id: int = 0
+    static_slots: int = 0
     rounding: float = 0.0
     scale: float = 0.0  # of its largest logit
     headless: bool = False

@@ -2,72 +2,19 @@
 
 import os
 import sys
-from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 from typing import Any
 from urllib.parse import quote
 
 from labkit.debugging.alone import compare_with_alone
-from labkit.debugging.hindsight import look_back
-from labkit.debugging.problems import Problem, gather, numbered
+from labkit.debugging.blame import gather
+from labkit.debugging.choices import judge_choices
+from labkit.debugging.problems import Problem, numbered
 from labkit.debugging.tracker import Tracker
+from labkit.debugging.waste import Waste, measure
 from labkit.errors import LabkitError
 from labkit.foundation.results.trace import Trace
-
-SHORTEST_PREFIX = 4  # tokens; prompts that share fewer do so by chance
-
-
-@dataclass(frozen=True, repr=False)
-class Waste:
-    """Work that a loop did not need, as counts of tokens, and the call that leaves it out."""
-
-    computed: int = 0
-    pads: int = 0
-    finished: int = 0  # fed to rows after their end
-    prefix: int = 0  # of a prompt, and computed before for another
-    uncached: int = 0  # computed before for the same row
-    call: str = ""
-
-    @property
-    def total(self) -> int:
-        return self.pads + self.finished + self.prefix + self.uncached
-
-    def __repr__(self) -> str:
-        if not self.total:
-            return "No waste: no pads, no finished rows, no prefix computed again."
-        kinds = {
-            "on pads": self.pads,
-            "on finished rows": self.finished,
-            "on a prefix computed again": self.prefix,
-            "for want of a cache": self.uncached,
-        }
-        parts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
-        share = f"{self.total:,} of {self.computed:,} tokens ({self.total / self.computed:.0%})"
-        return f"Waste: {share}: {parts}.\n  To avoid it: {self.call}"
-
-
-def measure(tracker: Tracker, spelling: str) -> Waste:
-    pads = finished = prefix = uncached = 0
-    for pass_ in tracker.passes:
-        pads += pass_.pad_tokens
-        for record in pass_.records:
-            if record.wasted:
-                finished += record.count
-            elif record.steps and not record.start:
-                uncached += record.count - 1
-            elif not record.steps and record.repeated >= SHORTEST_PREFIX:
-                prefix += min(record.repeated, record.count - 1)  # a prompt's last token is fed for its logits
-    facts = tracker.facts
-    longest = max((record.end - record.prompt_length + 1 for record in tracker.latest), default=1)
-    can_pack = facts.takes_positions and facts.model.hf._supports_attention_backend
-    options = [f"max_new_tokens={longest}"]
-    options += [f'layout="{"packed" if can_pack else "equal_length"}"'] if pads else []
-    options += ["drop_finished=True"] if finished else []
-    options += ["share_prefix=True"] if prefix else []
-    call = f"labkit.generate({spelling}, prompts, {', '.join(options)})"
-    return Waste(sum(pass_.tokens_computed for pass_ in tracker.passes), pads, finished, prefix, uncached, call)
-
 
 NO_PASS = "the model was not called inside the block. Watch the very object that the loop calls"
 
@@ -78,35 +25,46 @@ class Seen:
     def __init__(self, tracker: Tracker, spelling: str) -> None:
         self._tracker, self._is_open = tracker, True
         self._spelling = spelling  # of the model, in a call of labkit.generate
+        self._flaws: list[Problem] = []
 
     @cached_property
     def problems(self) -> list[Problem]:
-        """One for each kind of mistake, the earliest first."""
+        """One for each kind of mistake, the earliest first and the harmless ones last."""
         if self._is_open:
             raise LabkitError("The verdict is ready when the `with labkit.watch(...)` block has ended. Ask after it.")
         self._tracker.forget_keys()
         compare_with_alone(self._tracker)
-        look_back(self._tracker)
-        return gather(self._tracker)
+        judge_choices(self._tracker)
+        found = gather(self._tracker)
+        # A right loop is not failed for a flaw of the model's that left every token as it is alone.
+        if set(self._ranks) == {0} and all(
+            each.name == "model_at_fault" and not each.changes_a_token for each in found
+        ):
+            self._flaws, found = found, []
+        return found
+
+    @property
+    def _ranks(self) -> list[int | None]:
+        return [record.rank for record in self._tracker.records if record.steps and not record.wasted]
 
     @property
     def ok(self) -> bool:
-        """There were passes, and none was found wrong. `unchecked` says what could not be looked at."""
-        return not self.problems and bool(self._tracker.passes)
+        """Every pass was checked, and none was wrong."""
+        return not self.problems and not self.unchecked
 
     @property
     def first_wrong_pass(self) -> int | None:
-        return min((problem.pass_number for problem in self.problems), default=None)
+        return self.problems[0].pass_number if self.problems else None
 
     @property
     def unchecked(self) -> list[str]:
-        if not self.problems and not self._tracker.passes:
+        if not self.problems and not self._tracker.compared and not self._tracker.doubts:
             return [NO_PASS]
         return [f"{numbered('pass', passes, 'es')}: {reason}" for reason, passes in self._tracker.doubts.items()]
 
     @property
     def waste(self) -> Waste:
-        return measure(self._tracker, self._spelling)
+        return measure(self._tracker, self._spelling if self.ok else "")
 
     @property
     def trace(self) -> Trace:
@@ -115,7 +73,7 @@ class Seen:
     def check(self) -> None:
         """For a test. It raises AssertionError, with the verdict, if anything was wrong or was not checked."""
         __tracebackhide__ = True  # pytest then shows the caller's line
-        if not self.ok or self.unchecked:
+        if not self.ok:
             raise AssertionError(repr(self))
 
     def draw(self, number: int | None = None, row: int | None = None) -> Any:
@@ -148,11 +106,24 @@ class Seen:
             return f"No verdict: {passes}, and no row could be compared with the row alone."
         if self.unchecked:
             return f"Nothing found wrong in {passes}, but not everything was checked."
+        if self._flaws:
+            return f"OK: {passes}, and every row's tokens are those of the row alone. Its logits are not."
         return f"OK: {passes}, and every row's logits are those of the row alone."
+
+    def _choices(self) -> str:
+        """What the verdict says of the tokens that the loop chose."""
+        if not (ranks := self._ranks):
+            return "No pass feeds a token that an earlier one chose, so no choice of token was judged."
+        if others := len(ranks) - ranks.count(0):
+            share = f"{others:,} of the {len(ranks):,} new tokens that were fed"
+            return f"{share} were not the likeliest, as in sampling or beams. How they were chosen cannot be judged."
+        return "Every new token that was fed is the likeliest one. The last token and the stop are not seen."
 
     def _remarks(self) -> list[str]:
         waste = [repr(self.waste)] if self.waste.total or (self._tracker.compared and self.ok) else []
-        return [*(f"Not checked: {what}." for what in self.unchecked), *waste]
+        choices = [self._choices()] if self._tracker.compared and not self.problems else []
+        flaws = [f"{flaw.headline} {flaw.effect} On another input, a token may change." for flaw in self._flaws]
+        return [*flaws, *choices, *(f"Not checked: {what}." for what in self.unchecked), *waste]
 
     def __repr__(self) -> str:
         if self._is_open:
@@ -168,7 +139,7 @@ class Seen:
             parts.append(f"{escape(problem.headline)} {escape(problem.effect)}")
             parts.append(f"<b>Fix:</b> {escape(problem.fix)} Lesson: {link}")
         parts += [escape(remark).replace("\n", "<br>") for remark in self._remarks()]
-        colour = "#c0392b" if self.problems else "#b7791f" if self.unchecked else "#2e7d32"
+        colour = "#c0392b" if self.problems else "#2e7d32" if self.ok else "#b7791f"
         style = f"border-left: 4px solid {colour}; padding: 2px 12px; max-width: 900px"
         body = "".join(f'<p style="margin: 4px 0">{part}</p>' for part in parts)
         return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{body}</div>'

@@ -3,7 +3,7 @@
 Each rule also says which text the loop must have meant, so that its logits can be compared with that text alone.
 """
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from itertools import takewhile
 from typing import Any
 
@@ -11,8 +11,11 @@ import numpy as np
 
 from labkit.debugging.calls import ModelFacts
 from labkit.debugging.key_index import UNSEEN
-from labkit.debugging.records import Origin, Record, SeenPass
+from labkit.debugging.records import Origin, Record, RecordedInputs, SeenPass
 from labkit.debugging.segments import Segment
+from labkit.debugging.vectors import UNKNOWN
+
+HIDING = ("cache_mixed", "cache_short", "mask_hides_tokens", "mask_hides_eos")
 
 
 def dropped_cache(segments: list[Segment], previous: SeenPass) -> None:
@@ -40,12 +43,18 @@ def dropped_cache(segments: list[Segment], previous: SeenPass) -> None:
 
 def check_cache(segment: Segment) -> bool:
     """Whether it is wrong in a way that also explains the mask and the positions."""
+    call = segment.call
+    if len(call.ids_shape) != 2 or (call.ids_shape == (1, call.cache_rows) and call.cache_rows > 1):
+        segment.find("ids_shape", given=list(call.ids_shape))
+        return True
+    if segment.facts.placeholder in segment.tokens[:-1]:
+        segment.find("image_missing", in_logits=False)
     if not segment.past:
         return False
-    if segment.call.cache_rows not in (0, len(segment.call.ids)):
-        segment.find("cache_rows", given=segment.call.cache_rows, needed=len(segment.call.ids))
+    if call.cache_rows not in (0, len(call.ids)):
+        segment.find("cache_rows", given=call.cache_rows, needed=len(call.ids))
         return True
-    if _is_not_the_prompt(segment):
+    if _hides_the_prefix(segment) or _is_not_the_prompt(segment):
         return True
     before = segment.origin.before
     if before is None or segment.origin.text is not before.text:
@@ -53,20 +62,30 @@ def check_cache(segment: Segment) -> bool:
     return _fed_twice(segment) or _reused(segment, before) or _not_rolled_back(segment, before)
 
 
+def _hides_the_prefix(segment: Segment) -> bool:
+    before, lost = segment.origin.before, int(segment.mask.argmax())
+    if before is None or before.steps or not lost or len(segment.ids) == 1 or before.end != segment.past:
+        return False
+    hidden = {column: (token, "hidden") for column, token in enumerate(before.text[:lost])}
+    segment.origin = Origin(before.text, before, hidden)
+    segment.find("pads_before_prefix", certain=segment.full_mask is None, lost=lost)
+    return True
+
+
 def _is_not_the_prompt(segment: Segment) -> bool:
     """`generate` skips as many tokens of its prompt as the cache is long, whatever the cache holds."""
     prompts, origin = segment.call.prompts, segment.origin
-    if prompts is None or segment.call.opaque or len(prompts) != len(segment.call.ids):
+    if prompts is None or segment.call.opaque or len(prompts) != len(segment.call.ids) or not prompts.size:
         return False
-    if not np.array_equal(prompts[segment.row, segment.past : len(segment.mask)], segment.ids):
+    if not np.array_equal(prompts[segment.row, segment.past : len(segment.mask)], _as_written(segment, segment.ids)):
         # It was given only the new tokens, or a prompt that is shorter than the cache.
         if not segment.mask_lacks and (segment.position is None or segment.position >= origin.text.length):
             return False
         segment.find("cache_reused", held=segment.past)
         segment.go_back_to(0)
         return True
-    said, held = prompts[segment.row, segment.cached].tolist(), origin.text[:]
-    if origin.opaque == UNSEEN:
+    said, held = prompts[segment.row, segment.cached].tolist(), _as_written(segment, origin.text[:])
+    if origin.opaque == UNSEEN and segment.facts.placeholder not in said:
         segment.origin, segment.adopted = Origin(origin.text.first(0).then(said)), True
         segment.find("cache_reused", certain=False, held=segment.past)
         return False
@@ -77,6 +96,10 @@ def _is_not_the_prompt(segment: Segment) -> bool:
     segment.origin = Origin(origin.text.first(0).then(said), foreign=foreign)
     segment.find("cache_reused", held=len(held) - next(i for i, token in enumerate(held) if token != said[i]))
     return True
+
+
+def _as_written(segment: Segment, ids: Iterable[int]) -> list[Any]:
+    return [segment.facts.placeholder if token < UNKNOWN else token for token in ids]
 
 
 def _fed_twice(segment: Segment) -> bool:
@@ -133,6 +156,19 @@ def _not_rolled_back(segment: Segment, before: Record) -> bool:
     segment.find("stale_drafts", stale=end - length)
     segment.go_back_to(length)
     return True
+
+
+def fed_as_before(segments: list[Segment], previous: list[Record]) -> None:
+    """Without a cache, the last pass's columns are fed again. Its pads are still pads, whatever the mask now says."""
+    strangers = [each for each in segments if not each.past and not each.cut_out and each.origin.before is None]
+    earlier = ((RecordedInputs.of(record), record) for record in previous if strangers and not record.start)
+    layouts = {tuple(inputs.ids(record)): inputs.real != 0 for inputs, record in earlier}
+    for segment in strangers:
+        real = layouts.get(tuple(segment.ids[:-1].tolist()))
+        if real is not None and real[-1] and segment.real[-1] and (segment.real[:-1] & ~real).any():
+            segment.mark(np.flatnonzero(segment.real[:-1] & ~real), "pad")
+            segment.real[:-1] = real
+            segment.find("pads_attended")
 
 
 LONE_PAD = "a prompt begins or ends with one pad id under a mask of 1. It was taken for text"
@@ -204,6 +240,8 @@ def check_mask(segment: Segment) -> None:
         return
     if call.mask is not None and is_2d and not np.isin(call.mask[segment.row % len(call.mask)], (0, 1)).all():
         segment.find("mask_values")
+    if not is_2d:
+        _check_full_mask(segment)
     if "pad" in roles and not segment.has("pads_attended"):
         segment.find("pads_attended", certain=is_2d)
     if origin.changed:
@@ -216,11 +254,19 @@ def check_mask(segment: Segment) -> None:
         segment.find("gap_under_window", certain=is_2d, window=segment.facts.window)
     elif origin.missing:
         segment.find("cache_short", certain=is_2d, lost=origin.missing)
-    if (
-        segment.full_mask is not None
-        and np.triu(segment.full_mask[segment.real][:, segment.past :][:, segment.real], 1).any()
-    ):
+
+
+def _check_full_mask(segment: Segment) -> None:
+    assert segment.full_mask is not None
+    own = np.flatnonzero(segment.mask)
+    queries = segment.past + np.flatnonzero(segment.real)
+    sees, distance = segment.full_mask[segment.real][:, own], queries[:, None] - own
+    if (sees & (distance < 0)).any():
         segment.find("mask_not_causal", certain=False)
+    elif segment.call.has_odd_mask:
+        segment.find("mask_values", certain=False)
+    elif (~sees & (distance >= 0) & (distance < (segment.facts.window or np.inf))).any():
+        segment.find("mask_has_holes", certain=False)
 
 
 def _crowds_the_window(segment: Segment) -> bool:
@@ -234,25 +280,30 @@ def _crowds_the_window(segment: Segment) -> bool:
     return bool((columns[ranks] - columns[np.maximum(ranks - window + 1, 0)] >= window).any())
 
 
-def check_positions(segment: Segment) -> None:
-    given, before, start = segment.call.positions, segment.origin.before, segment.origin.text.length
-    positions = segment.real_positions
+def check_positions(segment: Segment, reached: int) -> None:
+    """`reached` is the length that its row had after its last pass."""
+    call, before, start = segment.call, segment.origin.before, segment.origin.text.length
+    given, positions = call.positions, segment.real_positions
+    # The positions, or else the mask, say how long the loop takes its text to be.
+    spare_columns = 0 if call.static_slots else (call.mask_width or 0) - len(segment.mask)
+    ahead = spare_columns if given is None or positions is None else int(positions[0]) - start
+    was_right = before and before.steps and isinstance(before.positions, range)
+    skips_a_token = was_right and before and given is not None and segment.tokens[0] != before.best(start)
+    counts_pads = given is not None and np.array_equal(positions, segment.past + np.flatnonzero(segment.real))  # type: ignore[arg-type]
+    if ahead > 0 and not counts_pads and (start + ahead <= reached or skips_a_token) and not segment.suspicions:
+        segment.find("cache_short", in_logits=given is not None, lost=ahead)
     if positions is None:
         if segment.facts.takes_positions and given is not None and given.ndim == 2:
-            segment.find("positions_shape", given=list(given.shape), needed=list(segment.call.ids.shape))
+            segment.find("positions_shape", given=list(given.shape), needed=list(call.ids.shape))
         return
     right, cells = start + np.arange(len(positions)), np.flatnonzero(segment.real)
-    if (positions == right).all() or segment.has("cache_mixed", "cache_short", "mask_hides_tokens", "mask_hides_eos"):
+    if (positions == right).all() or segment.has(*HIDING):
         return
     wrong = np.flatnonzero(positions != right)[0]
     details: dict[str, Any] = {"given": int(positions[wrong]), "right": int(right[wrong]), "by_default": given is None}
     is_known = not segment.origin.opaque  # otherwise `start` is only a count of columns
-    # Its row had come further than this cache has.
-    was_further = before is not None and (before.end >= positions[0] or (before.gained and before.steps))
     if (positions == segment.past + cells).all():
         segment.find("positions_count_pads", **details)
-    elif was_further and positions[0] > start:
-        segment.find("cache_short", lost=int(positions[0]) - start)
     elif before is not None and before.count and positions[-1] == before.positions[-1] and len(positions) == 1:
         segment.find("positions_stuck", **details)
     elif start and ((positions == right - start).all() or (positions == cells).all()):

@@ -1,5 +1,6 @@
 """Turn each call into a pass of records, each of which knows its whole text."""
 
+from array import array
 from collections import defaultdict
 from typing import Any
 
@@ -7,10 +8,11 @@ import numpy as np
 import torch
 
 from labkit.debugging import rules
-from labkit.debugging.calls import GONE, LAST_COLUMNS, TOP, UNKNOWN, ForwardCall, ModelFacts
+from labkit.debugging.calls import GONE, LAST_COLUMNS, TOP, ForwardCall, ModelFacts
 from labkit.debugging.key_index import HIDDEN, UNSEEN, KeyIndex
 from labkit.debugging.records import Origin, Predictions, Record, RecordedInputs, SeenPass, Suspicion
 from labkit.debugging.segments import Segment, cut, key_columns
+from labkit.debugging.vectors import UNKNOWN
 
 LATEST_ROWS = 64  # among which a text is looked for when its keys cannot be seen
 
@@ -62,6 +64,7 @@ class Tracker:
             shape=(call.ids.shape[0], call.ids.shape[1]),
             mask_width=call.mask_width,
             cache_id=call.cache_id,
+            static_slots=call.static_slots,
             rounding=call.rounding,
             headless=call.headless,
             by_generate=call.by_generate,
@@ -80,6 +83,7 @@ class Tracker:
             rules.dropped_cache(segments, self.passes[-1])
         if segments[0].has("cache_dropped"):
             return
+        rules.fed_as_before(segments, self._previous)
         if doubt := rules.unmasked_pads(segments):
             self.doubts[doubt].add(len(self.passes))
         rules.hidden_tokens(segments)
@@ -88,7 +92,8 @@ class Tracker:
                 segment.origin = self._fed_again(segment)
             if segment.tokens and not rules.check_cache(segment):
                 rules.check_mask(segment)
-                rules.check_positions(segment)
+                before = segment.origin.before
+                rules.check_positions(segment, reached=self.latest[before.row].end if before else 0)
 
     def _origin(self, call: ForwardCall, segment: Segment) -> Origin:
         if call.cached_ids is not None:
@@ -192,7 +197,7 @@ def make_record(segment: Segment, number: int, edition: int | None) -> Record:
 
 def _continue(record: Record, before: Record, segment: Segment) -> None:
     """Is this more of a prompt, or a token that the loop chose?"""
-    length = record.start or record.end - 1  # of the text that it continues
+    length = record.continued
     new = record.text[length:]
     top = before.top(length) if new else []
     record.rank = (top.index(new[0]) if new[0] in top else TOP) if top else None
@@ -219,13 +224,8 @@ def _keep_inputs(record: Record, segment: Segment) -> None:
     positions = segment.positions
     if positions is None:
         positions = np.maximum(record.start + segment.real.cumsum() - 1, 0)
-    own = positions[segment.real]
-    shifts = set((own - np.arange(record.start, record.end)).tolist())
-    shifts |= {record.before.shift} if record.before and record.start and record.before.end else set()
-    record.shift = shifts.pop() if len(shifts) == 1 else None
-    record.positions = (
-        own.tolist() if record.shift is None else range(record.start + record.shift, record.end + record.shift)
-    )
+    own, right = positions[segment.real].tolist(), range(record.start, record.end)
+    record.positions = right if own == list(right) else own
     mask = segment.mask
     if call.mask is not None and call.mask_width is not None and not segment.cut_out:
         given = call.mask[segment.row % len(call.mask), : len(mask)] != 0
@@ -252,6 +252,9 @@ def keep_predictions(segment: Segment, record: Record) -> float:
     logprobs = (top.values - logits.logsumexp(-1, keepdim=True)).cpu().numpy().copy()
     tokens = top.indices.to("cpu", torch.int32).numpy().copy()
     record.logits = len(lengths)
+    if not call.headless:  # or else this would take the head's product for every column
+        best = call.logits[segment.row].argmax(-1).tolist()
+        record.favourites = array("i", [best[call.cells[c]] if c in call.cells else UNKNOWN for c in segment.cells])
     if lengths:
         record.predictions = Predictions(lengths, tokens, logprobs)
     if ends_on_a_pad:

@@ -97,7 +97,7 @@ def _watched(seen: Seen, finished: int) -> list[WrongPass]:
         wrong.append((problem.pass_number, f"{headline}. {problem.effect}".strip()))
     # Every key of this engine is made in sight, so one that watch does not recognise has been damaged.
     for number, pass_ in enumerate(seen.trace[:finished]):
-        if any(getattr(line, "opaque", "") for line in pass_.feeds):
+        if pass_.columns > pass_.width and any(getattr(line, "opaque", "") for line in pass_.feeds):
             wrong.append((number, f"Pass {number}: the cache gave back keys or values that no pass put there."))
     return sorted(wrong, key=itemgetter(0))
 

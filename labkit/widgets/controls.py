@@ -76,7 +76,7 @@ def as_error(text: str) -> str:
 
 
 UPLOAD_LIMITS = (
-    f"An upload may have {UPLOAD_MEGABYTES} MB under `labkit lab`, 10 MB in another Jupyter, and 1 MB in Colab. If "
+    f"An upload may have {UPLOAD_MEGABYTES} MB under labkit lab, 10 MB in another Jupyter, and 1 MB in Colab. If "
     "your file's name does not appear here, it was too large: press Clear, and give its path."
 )
 

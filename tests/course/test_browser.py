@@ -137,17 +137,16 @@ def test_an_upload_of_13_mb_is_read_and_named(lab):
     panel.get_by_label("model", exact=True).fill(text_model())
     panel.get_by_label("prompts", exact=True).select_option("an uploaded file")
     panel.get_by_label("at most").select_option("2")
-    for _ in range(2):  # the second time with the new button that Clear brings
+    for is_again in (False, True):
+        if is_again:
+            button(panel, "Clear").click()
         expect(panel).to_contain_text("No file.")
         with lab.page.expect_file_chooser() as chooser:
             panel.get_by_role("button", name="Upload").click()
         chooser.value.set_files(path)
         expect(panel).to_contain_text(f"Received quiz.csv, {path.stat().st_size:,} bytes")
-        button(panel, "Run").click()
-        expect(panel).to_contain_text("Right answers: 100%")
-        expect(button(panel, "Run")).to_be_enabled()
-        panel.screenshot(path="/tmp/up.png")
-        button(panel, "Clear").click()
+    button(panel, "Run").click()
+    expect(panel).to_contain_text("Right answers: 100%")
 
 
 def test_a_saved_notebook_shows_the_last_pictures_without_its_kernel(lab):

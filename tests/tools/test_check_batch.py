@@ -96,8 +96,8 @@ def test_it_takes_what_the_model_takes():
     assert report.ok and differing(report) == []
     assert "mask_not_causal" in labkit.check_batch(tokens, full.float(), counted(mask, 9)).problems
 
-    embedded = labkit.check_batch(inputs_embeds=torch.zeros(3, 9, 32), attention_mask=mask, model=hf)
-    assert list(embedded.problems) == ["positions_count_pads"] and "Not checked" in repr(embedded)
+    embedded = labkit.check_batch(inputs_embeds=torch.randn(3, 9, 32), attention_mask=mask, model=hf)
+    assert list(embedded.problems) == ["positions_count_pads"] and differing(embedded) == []
 
 
 @pytest.mark.parametrize(
@@ -116,3 +116,42 @@ def test_it_takes_what_the_model_takes():
 def test_bad_input_is_named(arguments, keywords, words):
     with pytest.raises(LabkitError, match=words):
         labkit.check_batch(*arguments, **keywords)
+
+
+def odd(change):
+    mask = torch.full((1, 2, 5, 5), -torch.inf).triu(1)
+    change(mask)
+    return mask
+
+
+@pytest.mark.parametrize("model", [None, tiny()])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        odd(lambda mask: mask[:, :, 3, 1].fill_(-torch.inf)),
+        odd(lambda mask: mask[:, :, 3, 1].fill_(-5)),
+        odd(lambda mask: mask[:, 1, 1, 3].fill_(0)),
+        odd(lambda mask: mask[:, :, 2, 2].fill_(-torch.inf)),
+        odd(lambda mask: mask.fill_(-torch.inf)),
+        torch.eye(5, dtype=torch.bool)[None, None],
+        torch.ones(1, 1, 5, 5, dtype=torch.bool).triu(),
+        torch.ones(1, 1, 5, 3, dtype=torch.bool).tril(),
+        torch.ones(1, 1, 5, 7, dtype=torch.bool).tril(),
+    ],
+)
+def test_an_odd_full_mask_is_never_ok(mask, model):
+    assert labkit.check_batch([[3, 4, 5, 6, 7]], odd(lambda _: None)[:, :1], model=model).ok
+    assert not labkit.check_batch([[3, 4, 5, 6, 7]], mask.repeat_interleave(len(mask[0]), 1), model=model).ok
+
+
+def test_with_a_model_it_is_ok_only_if_the_logits_were_compared():
+    report = labkit.check_batch(LEFT, GAP, [[0, 0, 3, 4], [3, 4, 5, 6]], 3, model=tiny())
+    assert not (report.ok or report.problems) and repr(report).startswith("No verdict")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "granitemoehybrid"])
+def test_a_hybrid_gets_a_report(family):
+    hf = tiny(family).hf
+    for cache in (None, call(hf, torch.tensor([[3, 4, 5]]))[1]):
+        report = labkit.check_batch([[6]], cached_ids=[3, 4, 5], cache=cache, model=hf)
+        assert report.ok and differing(report) == []

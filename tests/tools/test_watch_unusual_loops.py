@@ -230,7 +230,7 @@ def test_calls_that_pass_the_model_s_own_hooks_by():
         generate(hf)
 
     seen = watched(adapted, both)
-    assert seen.ok and seen.unchecked[0].startswith("passes 0 to 3: the model's weights, adapters or hooks changed")
+    assert not seen.ok and seen.unchecked[0].startswith("passes 0 to 3: the model's weights, adapters or hooks changed")
 
 
 def test_autocast_and_compiled_models():
@@ -247,7 +247,7 @@ def test_a_cache_from_before_the_block():
     with torch.no_grad():
         _, stored = call(hf, torch.tensor([PREFIX]), DynamicCache())
     by_hand = watched(hf, lambda hf: bare_loop(hf, ids(3), cache=copy.deepcopy(stored)))
-    assert by_hand.ok and by_hand.unchecked[0].startswith("passes 0 to 3: the cache holds keys that were made")
+    assert not by_hand.ok and by_hand.unchecked[0].startswith("passes 0 to 3: the cache holds keys that were made")
     with pytest.raises(AssertionError, match="No verdict"):
         by_hand.check()
     # generate() is told the whole prompt.
@@ -264,7 +264,7 @@ def forced(hf):
 @pytest.mark.parametrize(
     ("loop", "words"),
     [
-        (lambda hf: hf.generate(inputs_embeds=torch.randn(2, 3, 32), max_new_tokens=3), "inputs_embeds"),
+        (lambda hf: generate(hf, PROMPTS[:1], assistant_early_exit=1), "early exit"),
         (lambda hf: hf(*padded(PROMPTS, "right")), "ends on a pad"),
         (forced, "next turn of a chat"),
         (
@@ -275,7 +275,12 @@ def forced(hf):
 )
 def test_what_cannot_be_followed_is_said(loop, words):
     seen = watched(tiny(), loop)
-    assert seen.ok and words in seen.unchecked[0] and "Not checked" in repr(seen) and "OK" not in repr(seen)
+    assert (
+        not (seen.ok or seen.problems)
+        and words in seen.unchecked[0]
+        and "Not checked" in repr(seen)
+        and "OK" not in repr(seen)
+    )
 
 
 def test_the_engine_s_gpu_path_and_stored_prefixes_raise_no_alarm():
@@ -288,7 +293,7 @@ def test_the_engine_s_gpu_path_and_stored_prefixes_raise_no_alarm():
         plain = labkit.generate(model, prompts, max_new_tokens=3, **options)
         with labkit.watch(model) as seen:
             run = labkit.generate(model, prompts, max_new_tokens=3, **options)
-        assert seen.ok and run.token_ids == plain.token_ids
+        assert not seen.problems and run.token_ids == plain.token_ids
 
 
 def test_watching_nothing_is_not_ok():
@@ -344,7 +349,7 @@ def test_waste_is_counted_and_the_suggested_call_avoids_it():
     waste = watched(hf, lambda hf: generate(hf, prompts, max_new_tokens=6)).waste
     finished = sum(max(map(len, replies)) - len(reply) for reply in replies)
     assert (waste.pads, waste.finished, waste.prefix, waste.uncached) == (7, finished, 16, 0) and finished
-    run = eval(waste.call, {"labkit": labkit, "model": hf, "tokenizer": None, "prompts": prompts})
+    run = eval(waste.call, {"labkit": labkit, "model": hf})
     assert run.token_ids == replies and run.trace.tokens_computed == waste.computed - waste.total
     assert watched(hf, lambda hf: loops.uncached_loop(hf, EVEN[:1], 3)).waste.uncached == 5 + 6
 
