@@ -49,7 +49,7 @@ def judge_choices(tracker: Tracker) -> None:
     batches: dict[int, list[Step]] = defaultdict(list)
     batch_of: dict[Record, int] = {}
     for record in tracker.records:
-        if (before := record.before) and record.count and not record.wasted:
+        if (before := record.before) and record.count:
             text = record.text.first(record.continued)
             checks = (each for each in tracker.passes[record.number - 1].records if each.count > 1 and record.start)
             last = next(
@@ -58,13 +58,14 @@ def judge_choices(tracker: Tracker) -> None:
             last = before if before.number == last.number else last
             batch_of[record] = batch_of.get(last, last.batch) if record.steps or last.end > len(text) else record.batch
             batches[batch_of[record]].append(Step(record, before, last, record.chosen))
-    for steps in batches.values():
+    for batch in batches.values():
+        steps = [step for step in batch if not step.record.wasted]
         _read_at_a_pad(tracker, steps)
         judged = [step for step in steps if step.record.rank is not None]
         if any(step.record.rank for step in judged) and not tracker.passes[steps[0].record.number].by_generate:
-            any(_convicts(tracker, reading, judged) for reading in _readings(tracker, judged))
+            any(_convicts(tracker, reading, judged) for reading in _readings(tracker, batch))
         _text_after_a_reply(tracker, steps)
-    _passes_that_lead_nowhere(tracker, {id(step.before) for steps in batches.values() for step in steps})
+    _passes_that_lead_nowhere(tracker, {id(step.before) for batch in batches.values() for step in batch})
 
 
 def _convicts(tracker: Tracker, reading: Reading, steps: list[Step]) -> bool:
@@ -75,10 +76,13 @@ def _convicts(tracker: Tracker, reading: Reading, steps: list[Step]) -> bool:
     wrong = [(step, source) for step, source in sources if source and source.mistake]
     if not wrong or not all(source for _, source in sources):
         return False
-    if reading is _first_wrong_draft and len(wrong) == 1 and wrong[0][0].last.rank != 0:  # that may be a prompt too
-        return False
-    odds = [((step.record.rank or 0) + 1) / source.among for step, source in sources if source]
-    if prod(odds) * 3 ** min(odds.count(1), 3) <= ODDS:  # a sampler also seldom takes the best token each time
+    telling = {step.record.number for step, _ in wrong if step.record.rank}
+    recurs = len(telling) > 1 and any(source.among == 1 for _, source in wrong)
+    if reading is _first_wrong_draft and not (recurs or any(step.last.steps for step, _ in wrong)):
+        return False  # a feed of several tokens may be a chunk of a prompt too
+    # Rows that are given the same token count once. A sampler also seldom takes the best token each time.
+    odds = {(s.record.number, s.token): ((s.record.rank or 0) + 1) / source.among for s, source in sources if source}
+    if prod(odds.values()) * 3 ** min([*odds.values()].count(1), 3) <= ODDS:
         return False
     for step, source in wrong:
         record, quoted = step.record, tracker.facts.quoted
@@ -108,6 +112,8 @@ def _own(step: Step) -> Source | None:
 
 
 def _favourite(record: Record, column: int) -> int:
+    if not record.steps and len(record.prompts()) > 2:  # a prompt in chunks, whose last one may be a single token
+        return UNKNOWN
     return record.favourites[column] if -len(record.favourites) <= column < len(record.favourites) else UNKNOWN
 
 
@@ -127,7 +133,7 @@ def _first_wrong_draft(step: Step) -> Source | None:
     lengths = last.predictions.lengths if last.predictions and step.record.start else ()
     ends = [end for end in lengths if end == last.end or last.best(end) != last.text[end]]
     fitting = [end for end in ends if last.best(end) == step.token]
-    if not fitting or (last.rank == 0 and fitting[0] != ends[0]):
+    if not fitting or (last.steps and fitting[0] != ends[0]) or (step.record.rank == 0 and not last.steps):
         return _own(step)
     is_first = last.start and fitting[0] == ends[0]  # otherwise the drafts followed a prompt, of unknown length
     end = fitting[0] if is_first else min(fitting, key=lambda end: abs(end - length))
@@ -252,7 +258,8 @@ def _passes_that_lead_nowhere(tracker: Tracker, continued: set[int]) -> None:
             return None
         if pass_.columns == 1 and not any(id(record) in continued for record in (*earlier.records, *pass_.records)):
             return "cache_dropped"
-        return "token_not_fed" if pass_.width > 1 and pass_.input_ids == earlier.input_ids else None
+        only_adds = all(not each.before or each.start == each.before.end for each in pass_.records)
+        return "token_not_fed" if only_adds and pass_.width > 1 and pass_.input_ids == earlier.input_ids else None
 
     for name, group in groupby(pairwise(tracker.passes), pattern):
         (prompts, _), *_ = pairs = list(group)

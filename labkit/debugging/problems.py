@@ -117,8 +117,8 @@ MISTAKES = MappingProxyType(
             PREFIX,
         ),
         "fed_twice": (
-            "the whole text is fed again, on top of a cache that already holds it",
-            "With a cache, feed only the new token: input_ids[:, -1:].",
+            "the text in the cache is fed again, on top of it",
+            "With a cache, feed only what it does not hold: input_ids[:, cache.get_seq_length():].",
             LOOP,
         ),
         "cache_short": (

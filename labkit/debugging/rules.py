@@ -104,7 +104,7 @@ def _as_written(segment: Segment, ids: Iterable[int]) -> list[Any]:
 
 def _fed_twice(segment: Segment) -> bool:
     text, tokens = segment.origin.text, segment.tokens
-    if len(tokens) != text.length + 1 or len(set(tokens)) < 3 or tokens[:-1] != text[:]:
+    if len(tokens) <= text.length or tokens[: text.length] != text[:] or len(set(tokens[: text.length + 1])) < 3:
         return False
     segment.find("fed_twice")
     segment.go_back_to(0)
@@ -143,7 +143,7 @@ def _not_rolled_back(segment: Segment, before: Record) -> bool:
     """The positions or the mask go on from the middle of the last pass, and the cache from its end."""
     end, token = before.end, segment.tokens[0]
     length = segment.position if segment.position not in (None, end) else end - segment.mask_lacks
-    if length is None or not before.start < length < end:
+    if length is None or not before.start < length < end or segment.origin.missing:
         return False
     corrects = token == before.best(length)
     if length == end - 1:  # positions that do not advance look the same
@@ -280,18 +280,25 @@ def _crowds_the_window(segment: Segment) -> bool:
     return bool((columns[ranks] - columns[np.maximum(ranks - window + 1, 0)] >= window).any())
 
 
+def _lost(segment: Segment, reached: int) -> int:
+    """The positions, or else the mask, say how long the loop takes its text to be. Is the cache shorter?"""
+    call, before, start = segment.call, segment.origin.before, segment.origin.text.length
+    if before is None or not (isinstance(before.positions, range) or before.has("cache_short")):
+        return 0
+    if call.positions is None or segment.position is None:
+        spare = 0 if call.static_slots else (call.mask_width or 0) - len(segment.mask)
+        return spare if start + spare <= reached else 0
+    skips_a_token = before.steps and segment.tokens[0] != before.best(start)
+    counts_pads = segment.position == segment.past + segment.real.argmax()
+    return segment.position - start if (reached > start or skips_a_token) and not counts_pads else 0
+
+
 def check_positions(segment: Segment, reached: int) -> None:
     """`reached` is the length that its row had after its last pass."""
     call, before, start = segment.call, segment.origin.before, segment.origin.text.length
     given, positions = call.positions, segment.real_positions
-    # The positions, or else the mask, say how long the loop takes its text to be.
-    spare_columns = 0 if call.static_slots else (call.mask_width or 0) - len(segment.mask)
-    ahead = spare_columns if given is None or positions is None else int(positions[0]) - start
-    was_right = before and before.steps and isinstance(before.positions, range)
-    skips_a_token = was_right and before and given is not None and segment.tokens[0] != before.best(start)
-    counts_pads = given is not None and np.array_equal(positions, segment.past + np.flatnonzero(segment.real))  # type: ignore[arg-type]
-    if ahead > 0 and not counts_pads and (start + ahead <= reached or skips_a_token) and not segment.suspicions:
-        segment.find("cache_short", in_logits=given is not None, lost=ahead)
+    if (lost := _lost(segment, reached)) > 0 and not segment.suspicions:
+        segment.find("cache_short", in_logits=given is not None, lost=lost)
     if positions is None:
         if segment.facts.takes_positions and given is not None and given.ndim == 2:
             segment.find("positions_shape", given=list(given.shape), needed=list(call.ids.shape))

@@ -93,7 +93,8 @@ class Tracker:
             if segment.tokens and not rules.check_cache(segment):
                 rules.check_mask(segment)
                 before = segment.origin.before
-                rules.check_positions(segment, reached=self.latest[before.row].end if before else 0)
+                reached = max(self.latest[before.row].end, before.end) if before else 0
+                rules.check_positions(segment, reached)
 
     def _origin(self, call: ForwardCall, segment: Segment) -> Origin:
         if call.cached_ids is not None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit.debugging.calls import ModelFacts
+from labkit.debugging.records import Record
 from labkit.debugging.tracker import Tracker
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.generation_config import PROCESSED, settings_of

@@ -1,4 +1,4 @@
-"""Small programs with beams, drafts, images and cached prefixes. Each has switches for bugs, and returns its replies."""
+"""Programs with beams, drafts, images and cached prefixes. Each has switches for bugs, and returns its replies."""
 
 import copy
 from dataclasses import dataclass
@@ -16,7 +16,6 @@ class Setting:
     prefix: list[int]
     prompts: list[list[int]]  # three, of different lengths
     repeating: list[int]  # a prompt from which drafts can be looked up
-    draft: Any = None  # a model
 
 
 def decode(hf, ids, mask, cache=None, steps=6, choose=lambda scores, step: scores.argmax(-1), column=-1, **images):
@@ -91,7 +90,7 @@ def drafting(s, bug=None):
             fed = [int(call(s.hf, torch.tensor([fed]), cache, position_ids=positions)[0][0, -1].argmax())]
             draft += fed
         guesses.append(draft)
-        tokens += [*draft[: 1 if round_ % 2 else 3], s.prompts[1][round_]]
+        tokens += [*draft[: 1 if round_ % 2 else 3], s.prefix[round_]]
         if (surplus := cache.get_seq_length() - len(tokens) + 1) > 0:
             cache.crop(-surplus)
     return guesses
