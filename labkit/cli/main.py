@@ -4,9 +4,11 @@ import argparse
 import io
 import os
 import sys
+from contextlib import redirect_stderr
 from typing import Any, NoReturn
 
 from labkit.cli import bench, colab, download, lab, run
+from labkit.cli.output import Forgiving
 from labkit.errors import LabkitError, describe, unknown
 
 
@@ -22,6 +24,11 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: list[str] | None = None) -> int:
+    with redirect_stderr(Forgiving(sys.stderr)):  # type: ignore[type-var]
+        return _main(arguments)
+
+
+def _main(arguments: list[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, output to a file or a pipe is in cp1252
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = Parser(prog="labkit", description="Learn how LLM inference is made fast without changing the answer.")

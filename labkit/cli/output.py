@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,11 +19,14 @@ from labkit.foundation.files import write_atomically
 
 def _write(rows: list[dict[str, Any]], path: Path) -> None:
     # The byte order mark tells a spreadsheet that the CSV is UTF-8.
-    write_atomically(path, write_csv(rows).encode("utf-8-sig") if path.suffix.lower() == ".csv" else _as_lines(rows))
+    write_atomically(
+        path,
+        write_csv(rows).encode("utf-8-sig", "backslashreplace") if path.suffix.lower() == ".csv" else _as_lines(rows),
+    )
 
 
 def _as_lines(rows: list[dict[str, Any]]) -> bytes:
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(errors="backslashreplace")
 
 
 def deliver(rows: list[dict[str, Any]], path: Path | None, run: "labkit.Run", save: Path | None) -> bool:
@@ -53,13 +57,15 @@ def _rescue(write: Callable[[Path], None], name: str, cause: str) -> Path | None
         path = Path(tempfile.mkdtemp(prefix="labkit-")) / name
         write(path)
     except (OSError, LabkitError):
-        say(f"labkit: {cause} A temporary file cannot be written either.")
+        print(f"labkit: {cause} A temporary file cannot be written either.", file=sys.stderr)
         return None
-    say(f"labkit: {cause} The results are kept in {path}.")
+    print(f"labkit: {cause} The results are kept in {path}.", file=sys.stderr)
     return path
 
 
-def _print(rows: list[dict[str, Any]], stream: TextIO) -> bool:
+def _print(rows: list[dict[str, Any]], stream: TextIO | None) -> bool:
+    if stream is None:  # it was closed
+        return False
     try:
         stream.buffer.write(_as_lines(rows))
         stream.flush()
@@ -71,7 +77,19 @@ def _print(rows: list[dict[str, Any]], stream: TextIO) -> bool:
     return True
 
 
-def say(*lines: str) -> None:
-    """On standard error, which may lie on the full disk too."""
-    with suppress(OSError):
-        print(*lines, sep="\n", file=sys.stderr, flush=True)
+@dataclass
+class Forgiving:
+    """Standard error may lie on the full disk too. A message that cannot be written must not end the run."""
+
+    stream: Any
+
+    def write(self, text: str) -> None:
+        with suppress(OSError, AttributeError):
+            self.stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError, AttributeError):
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)

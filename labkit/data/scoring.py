@@ -28,10 +28,12 @@ CONCLUSION = re.compile(
 UNIT = re.compile(r" \([^\d()]+\)\s*\Z")  # ASDiv's answers are like "9 (apples)"
 SENTENCE_END = re.compile(r"[.!?]\s|[。！？\n]")
 WRAPPING = " .,;:!?。！？\"'“”‘’«»`*"
-HEDGE = re.compile(r"\b(not|never|neither|or)\b|n['’]t\b")
+STATEMENT_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mt|St|Dr|Mr)\.)\s|\n")  # but not after an initial
+POINT = re.compile(r"\bis (\S*\d)[.!]?$")  # "The sum of 2 and 3 is 5."
+HEDGE = re.compile(r"\b(not|cannot|never|neither|or)\b|n['’]t\b")
 RULE = (
-    "A number is compared with the first number in the reply, or with its conclusion if the answer shows its working. "
-    'Any other answer must be the whole reply, or stand in its first sentence with no "not" or "or".'
+    'A number is compared with the reply\'s first number, or with the one after "=" or a closing "is". Any other '
+    'answer must be the whole reply, or be stated in its first sentence, with no "not" or "or".'
 )
 PROSE_WORDS = 12  # nobody matches an answer longer than this word for word
 
@@ -96,26 +98,32 @@ class Mark:
 
 def mark(reply: str, answer: str) -> Mark:
     """By `RULE`."""
-    expected = _result(answer)
+    expected, sentence = _result(answer), STATEMENT_END.split(reply.strip(), maxsplit=1)[0]
     if (number := _whole_number(UNIT.sub("", expected))) is not None:
-        found = _number_in(reply, is_worked(answer))
+        point = not is_worked(answer) and POINT.search(sentence)
+        found = _number_in(point[1] if point else reply, is_worked(answer))
         return Mark(expected, found[0] if found else "", found is not None and _value(found) == number)
     if not answer:
         return Mark("", reply.strip(), None)
     first = SENTENCE_END.split(reply.strip(), maxsplit=1)[0]
-    if _bare(first) == _bare(answer) or _states(first, answer, is_a_question=reply.strip()[len(first) :][:1] == "?"):
+    if _bare(first) == _bare(answer):
         return Mark(answer, first, True)
+    if _states(sentence, answer):
+        return Mark(answer, sentence, True)
     return Mark(answer, reply.strip(), _bare(reply) == _bare(answer))
 
 
-def _states(sentence: str, answer: str, is_a_question: bool) -> bool:
-    """A single letter would be found as a word of any sentence, and "yes" or "no" must come first."""
+def _states(sentence: str, answer: str) -> bool:
+    """A letter, or a word such as "no", would be found in any sentence, so it must open it or be its point."""
     words, answer = _bare(sentence), _bare(answer)
-    if answer in ("yes", "no"):
-        return words.startswith(f"{answer},")
-    found = re.search(rf"(?<![\w-]){re.escape(answer)}(?![\w-]|[.,:/]\d)", words)
-    is_hedged = is_a_question or sentence.endswith("?") or HEDGE.search(words.replace(answer, ""))
-    return bool(found) and len(answer) > 1 and not is_hedged
+    if answer in ("yes", "no", "true", "false") and re.match(rf"{answer}(,| (it|there|they)\b)", words):
+        return True
+    pattern = rf"(?<![\w-]){re.escape(answer)}(?![\w-]|[.,:/]\d)"
+    if len(answer) == 1 or answer in ("yes", "no", "true", "false"):
+        pattern = rf"\bis[ :\"*]+{re.escape(answer)}$"
+    return (
+        bool(re.search(pattern, words)) and not sentence.endswith("?") and not HEDGE.search(words.replace(answer, ""))
+    )
 
 
 def why_low(marks: Sequence[Mark], cut_off: int) -> str:

@@ -86,7 +86,7 @@ def _compare(tracker: Tracker, text: TextNode, waiting: Waiting, alone: "Alone")
         for record, place in waiting.pop(id(texts[index])):
             assert record.predictions
             record.drift = max(record.drift or 0.0, drift := drift_of(record.predictions, place, logprobs))
-            has_parted = record.steps and len(set(record.difference or ())) > 1  # at an earlier draft
+            has_parted = record.drafted and len(set(record.difference or ())) > 1  # at an earlier draft
             if drift > tolerance(tracker.passes[record.number]) and not has_parted:
                 record.difference = int(record.predictions.tokens[place, 0]), int(logprobs.argmax())
 

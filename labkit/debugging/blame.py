@@ -23,15 +23,15 @@ def gather(tracker: Tracker) -> list[Problem]:
     tried: dict[tuple[int, frozenset[str]], tuple[set[str], Suspicion | None]] = {}  # rows of a pass fail alike
     for record in tracker.records:
         standing = [each for each in record.suspicions if each.certain or record.difference]
-        names = frozenset(each.name for each in standing)
+        names = frozenset(each.name for each in standing if each.in_logits)
         guilty = causes[record.source] or {each.name for each in standing if not each.in_logits}
-        if not guilty and record.difference:
+        if not causes[record.source] and record.difference and (names or not guilty):
             if (key := (record.number, names)) not in tried:
                 tried[key] = _explain(tracker, record, names, cleared[record.source])
-            guilty, more = tried[key]
+            guilty, more = guilty | tried[key][0], tried[key][1]
             standing += [more] if more else []
-        elif not guilty and record.drift is None:  # there are no logits to clear them by
-            guilty = set(names - cleared[record.source])
+        elif not causes[record.source] and record.drift is None:  # there are no logits to clear them by
+            guilty |= names - cleared[record.source]
         if inherited := causes[record.source]:
             standing = [each for each in standing if each.name in inherited]
         record.suspicions = tuple(standing)
@@ -100,8 +100,7 @@ def _again(tracker: Tracker, record: Record, positions: bool, mask: bool) -> np.
 
 
 def _problem(tracker: Tracker, name: str, sightings: list[Sighting], damaged: list[Record]) -> Problem:
-    spoilt = set(damaged)
-    first, suspicion = next((each for each in sightings if each[0] in spoilt), sightings[0])
+    first, suspicion = sightings[0]
     changed = [record for record in damaged if record.difference]
     parted = next((record for record in changed if len(set(record.difference or ())) > 1), None)
     was_compared = any(record.drift is not None for record in (*damaged, *(record for record, _ in sightings)))

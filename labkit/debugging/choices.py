@@ -19,10 +19,11 @@ from labkit.debugging.tracker import Tracker
 from labkit.debugging.vectors import UNKNOWN
 
 ODDS = 100  # against chance
+EVERY_STEP = range(1, 1 << 30)
 UNREAD = "a row ends on a pad, and nothing shows whether its next token was read there"
 NEXT_TURN = (
-    "new text follows a reply in the same cache, in the place of the token that was chosen. It was taken for the next "
-    "turn of a chat; if it is another prompt, it needs a cache of its own"
+    "new text follows a reply in the same cache, in the place of the token that was chosen. If it is the next turn "
+    "of a chat, the reply's last token is missing before it. If it is another prompt, it needs a cache of its own"
 )
 
 
@@ -78,7 +79,7 @@ def _convicts(tracker: Tracker, reading: Reading, steps: list[Step]) -> bool:
         return False
     telling = {step.record.number for step, _ in wrong if step.record.rank}
     recurs = len(telling) > 1 and any(source.among == 1 for _, source in wrong)
-    if reading is _first_wrong_draft and not (recurs or any(step.last.steps for step, _ in wrong)):
+    if reading in (_first_wrong_draft, _last_draft) and not (recurs or any(step.last.steps for step, _ in wrong)):
         return False  # a feed of several tokens may be a chunk of a prompt too
     # Rows that are given the same token count once. A sampler also seldom takes the best token each time.
     odds = {(s.record.number, s.token): ((s.record.rank or 0) + 1) / source.among for s, source in sources if source}
@@ -97,12 +98,14 @@ def _convicts(tracker: Tracker, reading: Reading, steps: list[Step]) -> bool:
 
 
 def _readings(tracker: Tracker, steps: list[Step]) -> Iterator[Reading]:
-    yield _fixed("token_not_fed", lambda step: step.record.text[step.record.continued - 1])
-    yield _fixed("token_not_fed", lambda step: step.record.text[step.record.prompt_length], from_step=2)
+    for passes in (range(1, 2), EVERY_STEP):
+        yield _fixed("token_not_fed", lambda step: step.record.text[step.record.continued - 1], passes)
+    yield _fixed("token_not_fed", lambda step: step.record.text[step.record.prompt_length], EVERY_STEP[1:])
     for column in (0, -2):
         yield _fixed("wrong_column", lambda step, column=column: _favourite(step.before, column))
     yield _fixed("wrong_column", lambda step: _favourite(step.before, step.before.count - 1))  # as if pads followed
     yield _first_wrong_draft
+    yield _last_draft
     yield _beam_search(tracker, steps)
     yield lambda step: _another_row(tracker, step)
 
@@ -117,10 +120,10 @@ def _favourite(record: Record, column: int) -> int:
     return record.favourites[column] if -len(record.favourites) <= column < len(record.favourites) else UNKNOWN
 
 
-def _fixed(mistake: str, token_of: Callable[..., int], from_step: int = 1) -> Reading:
+def _fixed(mistake: str, token_of: Callable[..., int], steps: range = EVERY_STEP) -> Reading:
     def reading(step: Step) -> Source | None:
         record = step.record
-        if record.steps < from_step or record.end - record.continued > 1 or (token := token_of(step)) == UNKNOWN:
+        if record.steps not in steps or record.end - record.continued > 1 or (token := token_of(step)) == UNKNOWN:
             return _own(step)
         return (_own(step) or Source(mistake)) if token == step.token else None
 
@@ -139,6 +142,11 @@ def _first_wrong_draft(step: Step) -> Source | None:
     end = fitting[0] if is_first else min(fitting, key=lambda end: abs(end - length))
     mistake = "" if end == length else "stale_drafts" if end < length else "cache_short"
     return Source(mistake, 1 if is_first or not mistake else min(len(ends), 1 + abs(end - length)), end)
+
+
+def _last_draft(step: Step) -> Source | None:
+    is_after_it = step.record.continued < step.last.end and step.token == step.last.best(step.last.end)
+    return _own(step) or (Source("wrong_column") if is_after_it else None)
 
 
 def _beam_search(tracker: Tracker, steps: list[Step]) -> Reading:
@@ -177,7 +185,10 @@ def _another_row(tracker: Tracker, step: Step) -> Source | None:
     recent = (other for pass_ in tracker.passes[max(record.number - 2, 0) : record.number] for other in pass_.records)
     others = [other for other in recent if other.number == record.number - 1 or other.batch != record.batch]
     tokens = {other.best(other.end) for other in others if other is not step.before}
-    return _own(step) or (Source("wrong_cache", len(tokens)) if record.steps and step.token in tokens else None)
+    rows = tracker.passes[record.number].records
+    is_for_all = len(rows) > 1 and all(row.text.token == step.token for row in rows)  # as in guidance, or scoring
+    is_another_s = record.steps and step.token in tokens and not is_for_all
+    return _own(step) or (Source("wrong_cache", len(tokens)) if is_another_s else None)
 
 
 def _find(record: Record, name: str, **details: Any) -> None:
@@ -273,5 +284,5 @@ def _passes_that_lead_nowhere(tracker: Tracker, continued: set[int]) -> None:
         if record.at_the_pad and record.count and not record.wasted:
             if not record.top(record.end):  # there are no other logits to read
                 _find(record, "right_padding")
-            elif id(record) not in continued and not record.has("right_padding"):
+            elif id(record) not in continued and not record.steps and not record.has("right_padding"):
                 tracker.doubts[UNREAD].add(record.number)

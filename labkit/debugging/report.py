@@ -113,7 +113,7 @@ class Seen:
     def _choices(self) -> str:
         """What the verdict says of the tokens that the loop chose."""
         if not (ranks := self._ranks):
-            return "No pass feeds a token that an earlier one chose, so no choice of token was judged."
+            return "Every pass was taken for a prompt or a part of one, so no choice of token was judged."
         if others := len(ranks) - ranks.count(0):
             share = f"{others:,} of the {len(ranks):,} new tokens that were fed"
             return f"{share} were not the likeliest, as in sampling or beams. How they were chosen cannot be judged."

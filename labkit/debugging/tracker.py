@@ -213,6 +213,7 @@ def _continue(record: Record, before: Record, segment: Segment) -> None:
     if len(new) == 1:
         facts = segment.facts
         is_filler = new[0] in facts.pad_ids and (record.rank != 0 or before.finished)
+        before.wasted &= is_filler or not before.is_filler  # or else it had only sampled the pad's id
         # generate() never feeds a finished row a real token. A loop of one's own may.
         runs_on = not segment.call.by_generate and before.finished and not before.is_filler
         record.finished = new[0] in facts.eos_ids or is_filler or runs_on

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from labkit.debugging.alone import SIXTEEN_BITS
 from labkit.debugging.calls import ModelFacts
 from labkit.debugging.records import Record
 from labkit.debugging.tracker import Tracker
@@ -82,10 +83,16 @@ def _the_same_by_labkit(tracker: Tracker, spelling: str) -> str:
 
     settings = settings_of(model)
     has_processors = any(PROCESSED.match(name) or name in ("repetition_penalty", "stop_strings") for name in settings)
-    if not is_greedy or has_processors or not all(map(is_a_reply, ends)):
+    is_rounded = any(pass_.rounding > SIXTEEN_BITS for pass_ in tracker.passes)  # then the batch can change a token
+    if not is_greedy or has_processors or is_rounded or not all(map(is_a_reply, ends)):
         return ""
-    # A row's last token is never fed, unless the row idles after it.
-    replies = [end.text[end.prompt_length :] + end.top(end.end)[:1] for end in ends]
+    # A row's last token is the one that it would be fed next, unless it has been fed a stop of the loop's own.
+    stops = {
+        each.before.chosen
+        for each in tracker.records
+        if each.wasted and each.rank and each.before and not each.before.wasted
+    }
+    replies = [end.text[end.prompt_length :] + end.top(end.end)[: end.chosen not in stops] for end in ends]
     prompts: list[Any] = [end.text[: end.prompt_length] for end in ends]
     if (
         model.tokenizer

@@ -26,7 +26,8 @@ def cache_folder() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        return Path(_stand_in_folder().name)
+        with suppress(OSError):  # whoever then writes to it does without
+            return Path(_stand_in_folder().name)
     return folder
 
 

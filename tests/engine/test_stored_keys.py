@@ -51,6 +51,13 @@ def a_function(model):
         yield
 
 
+@contextmanager
+def an_activation(model):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.functional, "silu", lambda x, inplace=False: x.relu())
+        yield
+
+
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"git"}))
 @pytest.mark.parametrize("store", [a_prefix, a_cache])
 def test_a_model_as_it_came_reuses_them(family, store):
@@ -58,7 +65,7 @@ def test_a_model_as_it_came_reuses_them(family, store):
 
 
 @pytest.mark.parametrize("store", [a_prefix, a_cache])
-@pytest.mark.parametrize("change", [a_hook, a_function])
+@pytest.mark.parametrize("change", [a_hook, a_function, an_activation])
 @pytest.mark.parametrize("when", ["stored", "used"])
 def test_never_across_a_change_of_hooks_or_code(store, change, when):
     model = labkit.Model(build("llama"))
@@ -131,9 +138,27 @@ def through_data(model):
     return lambda: through_data(model)
 
 
+def a_setting(model):
+    attention = model.hf.model.layers[0].self_attn
+    before, attention.scaling = attention.scaling, 3.0
+    return lambda: setattr(attention, "scaling", before)
+
+
+def a_forward(model):
+    model.hf.model.layers[0].mlp.forward = torch.zeros_like
+    return lambda: delattr(model.hf.model.layers[0].mlp, "forward")
+
+
 @pytest.mark.parametrize(
     ("edit", "undone_at"),
-    [(in_place, 4), (in_place, None), (through_data, None), (lambda model: a_hook(model).remove, 4)],
+    [
+        (in_place, 4),
+        (in_place, None),
+        (through_data, None),
+        (a_setting, None),
+        (a_forward, 4),
+        (lambda model: a_hook(model).remove, 4),
+    ],
 )
 def test_an_edit_in_the_middle_of_a_run_is_lossy_and_leaves_no_keys(edit, undone_at):
     model, tokens, undo = labkit.Model(build("llama")), [], []

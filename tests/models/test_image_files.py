@@ -153,3 +153,31 @@ def test_every_mode_is_read_and_left_as_it_was(mode):
 def test_a_pasted_name_may_have_spaces_or_quotes_around_it(tmp_path):
     photo(0).save(path := tmp_path / "a.png")
     assert {read_image(name).size for name in (f"{path} ", f' "{path}"\n')} == {(24, 24)}
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_a_pixel_just_past_white_darkens_nothing(mode):
+    larger = Image.fromarray(INK).convert("L").convert(mode).resize((50, 50))
+    assert np.asarray(larger).max() > 255
+    assert np.array_equal(np.asarray(read_image(larger))[..., 0], np.asarray(larger).clip(0, 255).round())
+
+
+def png(depth, colour, line, key):
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", 2, 1, depth, colour, 0, 0, 0), b"tRNS" + key]
+    chunks += [b"IDAT" + zlib.compress(b"\0" + line), b"IEND"]
+    whole = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(whole)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        png(2, 0, b"\x40", b"\0\1"),
+        png(4, 0, b"\x50", b"\0\5"),
+        png(16, 2, b"\x12\0" * 3 + b"\0\0" * 3, b"\x12\0" * 3),
+        saved(Image.fromarray(np.array([[0, 65535]], np.uint16)), "TIFF", tiffinfo={262: 0}),
+    ],
+    ids=["2 bits", "4 bits", "16 bits", "zero is white"],
+)
+def test_white_and_black_in_rare_files(source):
+    assert np.asarray(read_image(source))[0, :, 0].tolist() == [255, 0]

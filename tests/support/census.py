@@ -194,7 +194,14 @@ def verdicts(kind):
 COMBINATIONS = {
     "defaults": {},
     "busy": dict(
-        cache="paged", block_size=4, chunk_size=5, max_rows=3, continuous=True, draft="lookup", draft_tokens=2
+        cache="paged",
+        block_size=4,
+        chunk_size=5,
+        max_rows=3,
+        continuous=True,
+        draft="lookup",
+        draft_tokens=2,
+        on_progress=max,
     ),
     "gpu": dict(tuned_for="gpu", max_rows=3, cuda_graphs=True),
     "sliding": dict(cache="sliding", layout="padded", chunk_size=7),

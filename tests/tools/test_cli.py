@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -197,3 +199,10 @@ def test_rows_that_cannot_be_printed_go_to_a_file_or_to_standard_error(here, dis
     kept = done.stderr if disk_is_full else next(tmp_path.glob("labkit-*/rows.jsonl")).read_text(encoding="utf-8")
     assert done.returncode == 2 and kept.count('{"prompt"') == 2
     assert "Traceback" not in done.stderr and "Exception" not in done.stderr and done.stderr.count("labkit:") == 1
+
+
+def test_neither_a_full_standard_error_nor_half_an_emoji_loses_the_rows(here, monkeypatch):
+    Path("in.jsonl").write_text('{"prompt": "hi", "answer": "\\ud83d x"}', encoding="utf-8")
+    monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=full_disk, flush=full_disk, isatty=bool))
+    assert main(["run", "model", "in.jsonl", "--max-new-tokens=2", "-o", "out.csv"]) == 0
+    assert '"hi"' in Path("out.csv").read_text(encoding="utf-8")

@@ -239,3 +239,35 @@ def test_the_call_that_avoids_the_waste_runs_as_it_is_printed():
 def test_there_is_no_call_where_it_would_give_other_replies(options):
     seen = watched(copy.deepcopy(tiny().hf), lambda hf: generate(hf, **options))
     assert seen.ok and seen.waste.pads and "To avoid" not in repr(seen)
+
+
+def test_the_call_ends_a_row_at_a_stop_of_the_loop_s_own():
+    hf = tiny().hf
+    stop = alone(hf, PROMPTS[0], 2)[1]
+    seen = watched(hf, lambda hf: generate(hf, eos_token_id=stop, max_new_tokens=6))
+    assert eval(seen.waste.call, {"labkit": labkit, "model": hf}).token_ids == [
+        alone(hf, p, 6, [stop]) for p in PROMPTS
+    ]
+
+
+def test_the_prompt_s_last_token_fed_once_more():
+    def choose(logits, fed):
+        return fed[:, -1:] if fed.shape[1] > 1 else logits[:, -1:].argmax(-1)
+
+    assert first(watched(tiny(), loop(PROMPTS[:1], choose))) == ("token_not_fed", 1)
+
+
+def test_one_row_s_token_forced_on_all_is_not_judged():
+    seen = watched(tiny(), loop(PROMPTS, lambda logits, fed: logits[:1, -1:].argmax(-1).expand(3, 1)))
+    assert seen.ok and "cannot be judged" in repr(seen)
+
+
+def test_a_correction_that_is_read_after_the_rejected_drafts():
+    @torch.no_grad()
+    def run(hf):
+        fed, cache = ids(9), DynamicCache()
+        for seed in range(4):
+            fed = [int(call(hf, torch.tensor([fed + ids(3, seed + 1)]), cache)[0][0, -1].argmax())]
+            cache.crop(-3)
+
+    assert first(watched(tiny(), run)) == ("wrong_column", 1)

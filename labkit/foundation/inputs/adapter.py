@@ -35,7 +35,7 @@ def as_list(prompts: Any) -> list[Any]:
     if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
         prompts = _only_column(prompts)
     if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
-        raise LabkitError(f"prompts must be a list of strings, chats or lists of ids, not a {type(prompts).__name__}.")
+        raise LabkitError(f"prompts must be a list of strings, chats, ids or clips, not a {type(prompts).__name__}.")
     prompts = list(islice(prompts, MAX_PROMPTS + 1))
     if len(prompts) > MAX_PROMPTS:
         raise LabkitError(f"There are more than {MAX_PROMPTS:,} prompts, the limit of one run. Split them.")

@@ -17,6 +17,7 @@ from labkit.foundation.files import existing_path
 MAX_PIXELS = 64_000_000
 MAX_ASPECT = 200  # processors scale the short side up, so a thin line would grow enormous
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+ZERO_IS_BLACK = 262  # a TIFF's tag
 TOO_LARGE = f"the limit is {MAX_PIXELS // 10**6} million pixels. Scale it down."
 
 
@@ -80,12 +81,16 @@ def _decoded(image: Image.Image, name: str) -> Image.Image:
         raise LabkitError(
             f"{name} is {width:,} × {height:,} pixels. One side may be at most {MAX_ASPECT} times the other. Crop it."
         )
-    image.load()
-    image_format = image.format
+    original, stored_as = image, str(getattr(image, "tile", ""))
+    image = image.copy()
+    if (key := image.info.get("transparency")) and original.format == "PNG":  # Pillow scales the pixels, and not this
+        factor = 85 if "L;2" in stored_as else 17 if "L;4" in stored_as else None
+        if factor or "RGB;16" in stored_as:
+            image.info["transparency"] = key * factor if factor else tuple(part >> 8 for part in key)
     with suppress(Exception):  # a viewer ignores metadata that it cannot read
         image = ImageOps.exif_transpose(image)
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _in_8_bits(image, image_format)
+        image = _in_8_bits(image, original)
     image = image.convert("LA") if image.mode == "La" else image
     seen = _in_srgb(image)
     if image.has_transparency_data:
@@ -95,13 +100,15 @@ def _decoded(image: Image.Image, name: str) -> Image.Image:
     return seen
 
 
-def _in_8_bits(image: Image.Image, image_format: str | None) -> Image.Image:
+def _in_8_bits(image: Image.Image, original: Image.Image) -> Image.Image:
     """Pillow would clip all values past 255. Where the mode does not say which value is white, the brightest tells."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    whites = [65535] if image.mode.startswith("I;16") or image_format in ("PNG", "PPM") else [255, 65535]
+    whites = [65535] if image.mode.startswith("I;16") or original.format in ("PNG", "PPM") else [255, 65535]
     whites = [1, *whites] if image.mode == "F" else whites
-    white = next((white for white in whites if values.max() <= white), values.max())
-    grey = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    white = next((white for white in whites if values.max() <= 2 * white), values.max())  # resizing overshoots
+    grey = Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
+    grey = ImageOps.invert(grey) if getattr(original, "tag_v2", {}).get(ZERO_IS_BLACK) == 0 else grey
+    grey.info = {name: value for name, value in image.info.items() if name != "transparency"}
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
     return grey

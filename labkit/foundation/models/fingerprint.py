@@ -10,12 +10,12 @@ import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -24,8 +24,6 @@ import xxhash
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-from labkit.foundation.models import traits
 
 T = TypeVar("T")
 
@@ -47,7 +45,7 @@ ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "
 @dataclass(frozen=True)
 class Fingerprint:
     weights: int
-    settings: int  # the config, torch's precision, each module's class and plain attributes, its functions' names
+    settings: int  # the config, torch's precision, each module's class and plain attributes, its functions' places
     objects: tuple[object, ...]  # which modules, tensors and functions those are, in this process
     blind_spot: str = field(default="", compare=False)  # what the model has that could change unseen
 
@@ -85,9 +83,6 @@ class Derived:
 def take_fingerprint(hf: Any) -> Fingerprint:
     modules = list(hf.modules())
     tensors, functions = _tensors(modules), _functions(hf, modules)
-    settings = [_plain(vars(hf.config)), hf.config._attn_implementation, rounds_products(hf.device), _plain(functions)]
-    settings += [(tensor.shape, tensor.dtype) for tensor in tensors]
-    settings += [(type(module).__qualname__, _attributes(module)) for module in modules]
     objects = (
         *map(id, (*modules, *tensors, *functions)),
         *(id(vars(module).get("forward")) for module in modules),
@@ -99,17 +94,27 @@ def take_fingerprint(hf: Any) -> Fingerprint:
         "offloaded or quantized weights": not all(map(_is_readable, tensors)),
     }
     blind_spot = next((name for name, found in blind_spots.items() if found), "")
-    return Fingerprint(weights_digest(hf), xxhash.xxh3_64_intdigest(repr(settings).encode()), objects, blind_spot)
+    return Fingerprint(weights_digest(hf), settings_digest(hf), objects, blind_spot)
+
+
+def settings_digest(hf: Any) -> int:
+    modules = list(hf.modules())
+    functions = [*_functions(hf, modules), *_functions_in(vars(nn.functional))]
+    settings = [_plain(vars(hf.config)), hf.config._attn_implementation, rounds_products(hf.device)]
+    settings += [(code.co_name, code.co_firstlineno) for f in functions if (code := getattr(f, "__code__", None))]
+    settings += [(tensor.shape, tensor.dtype) for tensor in _tensors(modules)]
+    settings += [(type(module).__qualname__, _attributes(module)) for module in modules]
+    return xxhash.xxh3_64_intdigest(repr(settings).encode())
 
 
 def edition(hf: Any, modules: list[nn.Module]) -> int:
-    """Changes with a weight, an adapter, a hook or a config. It is quick, but misses an edit through `.data`."""
-    versions = [(id(tensor), tensor.is_inference() or tensor._version) for tensor in _tensors(modules, buffers=False)]
-    switches = [
-        vars(each).get(name) for each in modules if "_active_adapter" in vars(each) for name in ADAPTER_SWITCHES
-    ]
-    depth = traits.layer_count(traits.text_config(hf.config))  # an early exit changes it
-    return hash((*versions, *_hooks(modules), repr(switches), depth, rounds_products(hf.device)))
+    """Changes with a weight, a layer, an adapter or a hook. It is quick, and misses `.data` and plain attributes."""
+    with MODEL_LOCK:
+        versions = [(id(tensor), tensor.is_inference() or tensor._version) for tensor in _tensors(modules)]
+        layers = [id(layer) for each in modules for layer in (*each._modules.values(), vars(each).get("forward"))]
+    adapted = (vars(each) for each in modules if "_active_adapter" in vars(each))
+    switches = repr([attributes.get(name) for attributes in adapted for name in ADAPTER_SWITCHES])
+    return hash((*versions, *layers, *_hooks(modules), switches, rounds_products(hf.device)))
 
 
 def rounds_products(device: torch.device) -> bool:
@@ -121,19 +126,22 @@ def rounds_products(device: torch.device) -> bool:
     return precision == "bf16" or (precision == "tf32" and device.type == "cuda")
 
 
-def _tensors(modules: list[nn.Module], buffers: bool = True) -> list[torch.Tensor]:
-    owned: list[Any] = [tensor for module in modules for tensor in module._parameters.values()]
-    owned += [tensor for module in modules for tensor in module._buffers.values()] if buffers else []
+def _tensors(modules: list[nn.Module]) -> list[torch.Tensor]:
+    owned = (tensor for module in modules for tensor in (*module._parameters.values(), *module._buffers.values()))
     return list({id(tensor): tensor for tensor in owned if tensor is not None}.values())
 
 
 def _functions(hf: Any, modules: list[nn.Module]) -> list[Any]:
-    """Each class's forward, the functions in that class's file, and the attention."""
+    """Those of each module, of its class and of that class's file; and the attention."""
     classes: dict[Any, None] = dict.fromkeys(map(type, modules))
-    files = [vars(sys.modules[name]) for name in dict.fromkeys(c.__module__ for c in classes) if name in sys.modules]
-    helpers = [value for names in files for value in names.values() if isinstance(value, FunctionType | partial)]
+    files = [sys.modules[name] for name in dict.fromkeys(c.__module__ for c in classes) if name in sys.modules]
+    found = (function for holder in (*modules, *classes, *files) for function in _functions_in(vars(holder)))
     attention = ALL_ATTENTION_FUNCTIONS.get(hf.config._attn_implementation)
-    return [*(each.forward for each in classes), *helpers, *filter(None, [attention])]
+    return [*(each.forward for each in classes), *found, *filter(None, [attention])]
+
+
+def _functions_in(names: Mapping[str, Any]) -> list[Any]:
+    return [value for value in names.values() if type(value) in (FunctionType, MethodType, partial)]
 
 
 def _has_own_code(modules: list[nn.Module], functions: list[Any]) -> bool:

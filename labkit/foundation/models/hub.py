@@ -1,6 +1,7 @@
 """The Hugging Face Hub: fetching a model's files, and saying what went wrong."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -84,7 +85,7 @@ LIMITED = "The Hugging Face Hub had too many requests to send {} (HTTP status 42
 
 def check_reachable(source: str) -> bool:
     """Whether to use the network. Asked first, since the Hub client retries a dead one for half a minute."""
-    if Path(source).is_dir():
+    if os.path.isdir(source):
         if not (Path(source) / "config.json").is_file():
             raise LabkitError(f"The folder {source} has no config.json. Give the folder that save_pretrained wrote.")
         return False

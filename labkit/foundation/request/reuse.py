@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from labkit.errors import LabkitError
-from labkit.foundation.models.fingerprint import MODEL_LOCK, Fingerprint, edition, weights_digest
+from labkit.foundation.models.fingerprint import MODEL_LOCK, Fingerprint, edition, settings_digest, weights_digest
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.job import Job
 from labkit.foundation.request.prefix import Prefix, PrefixCache, compute_keys
@@ -140,12 +140,14 @@ def noticing_edits(job: Job, engine: Engine) -> Iterator[None]:
     if not (job.options.has_functions or isinstance(job.options.prefix, PrefixCache)):
         yield
         return
-    alarm, weights = EditAlarm(job), job.model.derived.fingerprint.weights
+    hf, alarm = job.model.hf, EditAlarm(job)
+    with MODEL_LOCK:  # a model may set some attributes in its first pass, which was the probe's
+        before = job.model.derived.fingerprint.weights, settings_digest(hf)
     engine.listeners = [*engine.listeners, alarm]
     try:
         yield
     finally:
         with MODEL_LOCK:
             alarm.stepped()
-            if weights_digest(job.model.hf) != weights:
+            if (weights_digest(hf), settings_digest(hf)) != before:
                 alarm.ring()
