@@ -64,7 +64,7 @@ class ModelFacts:
 
     def label(self, token: int) -> str | None:
         return (
-            "(vector)"
+            "vector"
             if token < UNKNOWN
             else self.model and self.model.tokenizer and self.model.tokenizer.decode([token])
         )

@@ -77,7 +77,7 @@ def _cells(pass_: SeenPass, record: Record) -> list[Cell]:
             index, token = own.pop()
             cell = Cell(
                 None if token == UNKNOWN else token,
-                "image" if token < UNKNOWN else record.role(index),
+                record.role(index),
                 cached=not is_fed,
             )
         elif own and role == "stale" and overwritten > 0:

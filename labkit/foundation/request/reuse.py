@@ -149,5 +149,5 @@ def noticing_edits(job: Job, engine: Engine) -> Iterator[None]:
     finally:
         with MODEL_LOCK:
             alarm.stepped()
-            if (weights_digest(hf), settings_digest(hf)) != before:
+            if job.options.has_functions and (weights_digest(hf), settings_digest(hf)) != before:
                 alarm.ring()
