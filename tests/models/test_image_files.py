@@ -12,7 +12,6 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from labkit import LabkitError
 from labkit.foundation.inputs.image_files import read_image
 from labkit.foundation.inputs.images import read_chat
-from tests.support import tiny_images
 from tests.support.tiny_images import photo
 
 
@@ -53,8 +52,8 @@ FILES = {
 def test_every_way_of_giving_a_file_reads_alike(name, tmp_path):
     path, data = tmp_path / "Foto (1) é.JPG", FILES[name]
     path.write_bytes(data)
-    upright = ImageOps.exif_transpose(Image.open(path))
-    on_white = tiny_images.seeing("idefics3").processor.image_processor.convert_to_rgb(upright)
+    upright = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
+    on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
     expected, coded = np.asarray(on_white), base64.b64encode(data).decode()
     parts = [{"image": path}, {"path": str(path)}, {"image": data}, {"image": Image.open(io.BytesIO(data))}]
     parts += [{"base64": coded}, {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{coded}"}}]
