@@ -21,6 +21,10 @@ from labkit.debugging.vectors import UNKNOWN
 ODDS = 100  # against chance
 EVERY_STEP = range(1, 1 << 30)
 UNREAD = "a row ends on a pad, and nothing shows whether its next token was read there"
+ONE_LEADS = (
+    "all rows are fed the likeliest token of row {}, in every pass. That is right if its reply is meant to be forced "
+    "on the others. Otherwise, choose a token for each row: logits[:, -1], and not logits[0, -1]"
+)
 NEXT_TURN = (
     "new text follows a reply in the same cache, in the place of the token that was chosen. If it is the next turn "
     "of a chat, the reply's last token is missing before it. If it is another prompt, it needs a cache of its own"
@@ -63,8 +67,9 @@ def judge_choices(tracker: Tracker) -> None:
         steps = [step for step in batch if not step.record.wasted]
         _read_at_a_pad(tracker, steps)
         judged = [step for step in steps if step.record.rank is not None]
-        if any(step.record.rank for step in judged) and not tracker.passes[steps[0].record.number].by_generate:
-            any(_convicts(tracker, reading, judged) for reading in _readings(tracker, batch))
+        departs = any(step.record.rank for step in judged) and not tracker.passes[steps[0].record.number].by_generate
+        if departs and not any(_convicts(tracker, reading, judged) for reading in _readings(tracker, batch)):
+            _one_row_leads(tracker, judged)
         _text_after_a_reply(tracker, steps)
     _passes_that_lead_nowhere(tracker, {id(step.before) for batch in batches.values() for step in batch})
 
@@ -189,6 +194,18 @@ def _another_row(tracker: Tracker, step: Step) -> Source | None:
     is_for_all = len(rows) > 1 and all(row.text.token == step.token for row in rows)  # as in guidance, or scoring
     is_another_s = record.steps and step.token in tokens and not is_for_all
     return _own(step) or (Source("wrong_cache", len(tokens)) if is_another_s else None)
+
+
+def _one_row_leads(tracker: Tracker, steps: list[Step]) -> None:
+    """Guidance and scoring feed one token to all rows too, but seldom the same row's likeliest in three passes."""
+    new = (step for step in steps if step.record.steps)
+    passes = {number: list(rows) for number, rows in groupby(new, lambda step: step.record.number)}
+    if len(passes) < 3 or any(len({step.token for step in rows}) > 1 for rows in passes.values()):
+        return
+    fed = [step.record for rows in passes.values() for step in rows]
+    followers = {record.place for record in fed if record.rank}
+    if followers and (leaders := {record.place for record in fed} - followers):
+        tracker.doubts[ONE_LEADS.format(min(leaders))].update(passes)
 
 
 def _find(record: Record, name: str, **details: Any) -> None:

@@ -261,8 +261,20 @@ def test_the_prompt_s_last_token_fed_once_more():
     assert first(watched(tiny(), loop(PROMPTS[:1], choose))) == ("token_not_fed", 1)
 
 
-def test_one_row_s_token_forced_on_all_is_not_judged():
-    seen = watched(tiny(), loop(PROMPTS, lambda logits, fed: logits[:1, -1:].argmax(-1).expand(3, 1)))
+@pytest.mark.parametrize("cached", [True, False])
+@pytest.mark.parametrize("row", [0, 2])
+def test_one_row_s_token_fed_to_all_is_not_ok(row, cached):
+    seen = watched(tiny(), loop(PROMPTS, lambda logits, fed: logits[row, -1].argmax().expand(3, 1), cached))
+    (doubt,) = seen.unchecked
+    assert not seen.ok and not seen.problems and f"the likeliest token of row {row}" in doubt
+
+
+def test_guidance_feeds_all_rows_one_token_and_is_ok():
+    def choose(logits, fed):
+        with_prompt, without = logits[:, -1].log_softmax(-1)
+        return (without + 3 * (with_prompt - without)).argmax().expand(2, 1)
+
+    seen = watched(tiny(), loop(PROMPTS[:2], choose, steps=8))
     assert seen.ok and "cannot be judged" in repr(seen)
 
 
