@@ -23,6 +23,8 @@ def gather(tracker: Tracker) -> list[Problem]:
     tried: dict[tuple[int, frozenset[str]], tuple[set[str], Suspicion | None]] = {}  # rows of a pass fail alike
     for record in tracker.records:
         standing = [each for each in record.suspicions if each.certain or record.difference]
+        if record.has("wrong_cache") and not causes[record.source]:  # no mask or position fits another row's cache
+            standing = [each for each in standing if not each.in_logits]
         names = frozenset(each.name for each in standing if each.in_logits)
         guilty = causes[record.source] or {each.name for each in standing if not each.in_logits}
         if not causes[record.source] and record.difference and (names or not guilty):

@@ -39,7 +39,7 @@ class Step:
     token: int
 
 
-class Source(NamedTuple):
+class TokenSource(NamedTuple):
     """Where a reading finds a step's token."""
 
     mistake: str = ""  # none if in the logits of its own text
@@ -47,7 +47,7 @@ class Source(NamedTuple):
     length: int = 0  # of the text that chose it
 
 
-Reading = Callable[[Step], Source | None]
+Reading = Callable[[Step], TokenSource | None]
 
 
 def judge_choices(tracker: Tracker) -> None:
@@ -115,8 +115,8 @@ def _readings(tracker: Tracker, steps: list[Step]) -> Iterator[Reading]:
     yield lambda step: _another_row(tracker, step)
 
 
-def _own(step: Step) -> Source | None:
-    return Source() if step.record.rank == 0 else None
+def _own(step: Step) -> TokenSource | None:
+    return TokenSource() if step.record.rank == 0 else None
 
 
 def _favourite(record: Record, column: int) -> int:
@@ -126,16 +126,16 @@ def _favourite(record: Record, column: int) -> int:
 
 
 def _fixed(mistake: str, token_of: Callable[..., int], steps: range = EVERY_STEP) -> Reading:
-    def reading(step: Step) -> Source | None:
+    def reading(step: Step) -> TokenSource | None:
         record = step.record
         if record.steps not in steps or record.end - record.continued > 1 or (token := token_of(step)) == UNKNOWN:
             return _own(step)
-        return (_own(step) or Source(mistake)) if token == step.token else None
+        return (_own(step) or TokenSource(mistake)) if token == step.token else None
 
     return reading
 
 
-def _first_wrong_draft(step: Step) -> Source | None:
+def _first_wrong_draft(step: Step) -> TokenSource | None:
     """After a check, the token that corrects the first wrong draft. The cache must end just before that draft."""
     last, length = step.last, step.record.continued
     lengths = last.predictions.lengths if last.predictions and step.record.start else ()
@@ -146,12 +146,12 @@ def _first_wrong_draft(step: Step) -> Source | None:
     is_first = last.start and fitting[0] == ends[0]  # otherwise the drafts followed a prompt, of unknown length
     end = fitting[0] if is_first else min(fitting, key=lambda end: abs(end - length))
     mistake = "" if end == length else "stale_drafts" if end < length else "cache_short"
-    return Source(mistake, 1 if is_first or not mistake else min(len(ends), 1 + abs(end - length)), end)
+    return TokenSource(mistake, 1 if is_first or not mistake else min(len(ends), 1 + abs(end - length)), end)
 
 
-def _last_draft(step: Step) -> Source | None:
+def _last_draft(step: Step) -> TokenSource | None:
     is_after_it = step.record.continued < step.last.end and step.token == step.last.best(step.last.end)
-    return _own(step) or (Source("wrong_column") if is_after_it else None)
+    return _own(step) or (TokenSource("wrong_column") if is_after_it else None)
 
 
 def _beam_search(tracker: Tracker, steps: list[Step]) -> Reading:
@@ -177,15 +177,15 @@ def _beam_search(tracker: Tracker, steps: list[Step]) -> Reading:
             for step, (score, _, parent) in zip(beams, best, strict=True):
                 parents[step.record], scores[step.record] = parent, score
 
-    def reading(step: Step) -> Source | None:
+    def reading(step: Step) -> TokenSource | None:
         if (parent := parents.get(step.record)) is None:
             return None
-        return Source("" if parent.text is step.before.text else "wrong_cache")
+        return TokenSource("" if parent.text is step.before.text else "wrong_cache")
 
     return reading
 
 
-def _another_row(tracker: Tracker, step: Step) -> Source | None:
+def _another_row(tracker: Tracker, step: Step) -> TokenSource | None:
     record = step.record
     recent = (other for pass_ in tracker.passes[max(record.number - 2, 0) : record.number] for other in pass_.records)
     others = [other for other in recent if other.number == record.number - 1 or other.batch != record.batch]
@@ -193,13 +193,14 @@ def _another_row(tracker: Tracker, step: Step) -> Source | None:
     rows = tracker.passes[record.number].records
     is_for_all = len(rows) > 1 and all(row.text.token == step.token for row in rows)  # as in guidance, or scoring
     is_another_s = record.steps and step.token in tokens and not is_for_all
-    return _own(step) or (Source("wrong_cache", len(tokens)) if is_another_s else None)
+    return _own(step) or (TokenSource("wrong_cache", len(tokens)) if is_another_s else None)
 
 
 def _one_row_leads(tracker: Tracker, steps: list[Step]) -> None:
     """Guidance and scoring feed one token to all rows too, but seldom the same row's likeliest in three passes."""
     new = (step for step in steps if step.record.steps)
     passes = {number: list(rows) for number, rows in groupby(new, lambda step: step.record.number)}
+    passes = {number: rows for number, rows in passes.items() if len(rows) > 1}
     if len(passes) < 3 or any(len({step.token for step in rows}) > 1 for rows in passes.values()):
         return
     fed = [step.record for rows in passes.values() for step in rows]

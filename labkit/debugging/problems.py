@@ -33,7 +33,11 @@ MISTAKES = MappingProxyType(
         "positions_stuck": (f"the positions do not advance: {GIVEN}, as was the token before it", COUNT, LOOP),
         "positions_restart": (f"the positions start again after the cache: {GIVEN}", COUNT, PREFIX),
         "positions_off_by_one": (f"the positions are off by one: {GIVEN}", COUNT, PADDING),
-        "positions_wrong": (f"the positions do not count the row's own tokens: {GIVEN}", COUNT, PADDING),
+        "positions_wrong": (
+            f"the positions do not count the row's own tokens: {GIVEN}",
+            f"{COUNT} If the row packs several texts, keep their positions, and give each a block of a 4D mask.",
+            PADDING,
+        ),
         "positions_shape": ("position_ids has shape {given}, and the fed tokens need {needed}", COUNT, PADDING),
         "mask_not_extended": (
             "the mask was not extended: it has {given} columns, and the cached and fed tokens need {needed}",
@@ -93,7 +97,7 @@ MISTAKES = MappingProxyType(
         ),
         "wrong_column": (
             "the token was read from the logits of another column than the row's last token",
-            "The next token is predicted at the last one: with the pads on the left, logits[:, -1].",
+            "Read logits[:, -1], with the pads on the left. After a check of drafts, read at the last accepted token.",
             LOOP,
         ),
         "gap_under_window": (
@@ -129,7 +133,7 @@ MISTAKES = MappingProxyType(
         "cache_rows": ("the cache has {given} rows, and the batch {needed}", f"{TOGETHER} {NEW_CACHE}", STOPPING),
         "cache_mixed": (
             "the row attends to cached keys of another text",
-            "Check which slots or rows of the cache it reads, and that no other row writes to them.",
+            f"Check which slots of the cache it reads, and that no other row writes to them. {TOGETHER}",
             CACHES,
         ),
         "cache_changed": (

@@ -116,7 +116,10 @@ class Seen:
             return "Every pass was taken for a prompt or a part of one, so no choice of token was judged."
         if others := len(ranks) - ranks.count(0):
             share = f"{others:,} of the {len(ranks):,} new tokens that were fed"
-            return f"{share} were not the likeliest, as in sampling or beams. How they were chosen cannot be judged."
+            return (
+                f"{share} were not the likeliest, as when they are sampled, forced or kept by a beam. "
+                "How they were chosen cannot be judged. If the loop samples, watch it once more with argmax."
+            )
         return "Every new token that was fed is the likeliest one. The last token and the stop are not seen."
 
     def _remarks(self) -> list[str]:

@@ -287,3 +287,19 @@ def test_a_correction_that_is_read_after_the_rejected_drafts():
             cache.crop(-3)
 
     assert first(watched(tiny(), run)) == ("wrong_column", 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dropped_rows_whose_cache_stays_are_not_blamed_on_the_mask(kind):
+    @torch.no_grad()
+    def run(hf):
+        (fed, mask), cache = padded(PROMPTS[1:] + PROMPTS[:1]), None
+        for step in range(6):
+            logits, cache = call(hf, fed, cache, attention_mask=mask, position_ids=counted(mask, fed.shape[1]))
+            fed = logits[:, -1:].argmax(-1)
+            mask = torch.cat([mask, torch.ones_like(fed)], 1)
+            if step == 1:
+                fed, mask = fed[1:], mask[1:]
+                cache.batch_select_indices(torch.tensor([0, 1]))
+
+    assert [(each.name, each.pass_number) for each in watched(tiny(kind), run).problems] == [("wrong_cache", 2)]
