@@ -31,6 +31,7 @@ WRAPPING = " .,;:!?。！？\"'“”‘’«»`*"
 STATEMENT_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mt|St|Dr|Mr)\.)\s|\n")  # but not after an initial
 POINT = re.compile(r"\bis (\S*\d)[.!]?$")  # "The sum of 2 and 3 is 5."
 HEDGE = re.compile(r"\b(not|cannot|never|neither|or)\b|n['’]t\b")
+YES_OR_NO = ("yes", "no", "true", "false")
 RULE = (
     'A number is compared with the reply\'s first number, or with the one after "=" or a closing "is". Any other '
     'answer must be the whole reply, or be stated in its first sentence, with no "not" or "or".'
@@ -116,10 +117,10 @@ def mark(reply: str, answer: str) -> Mark:
 def _states(sentence: str, answer: str) -> bool:
     """A letter, or a word such as "no", would be found in any sentence, so it must open it or be its point."""
     words, answer = _bare(sentence), _bare(answer)
-    if answer in ("yes", "no", "true", "false") and re.match(rf"{answer}(,| (it|there|they)\b)", words):
+    if answer in YES_OR_NO and re.match(rf"{answer}(,| (it|there|they)\b)", words):
         return True
     pattern = rf"(?<![\w-]){re.escape(answer)}(?![\w-]|[.,:/]\d)"
-    if len(answer) == 1 or answer in ("yes", "no", "true", "false"):
+    if len(answer) == 1 or answer in YES_OR_NO:
         pattern = rf"\bis[ :\"*]+{re.escape(answer)}$"
     return (
         bool(re.search(pattern, words)) and not sentence.endswith("?") and not HEDGE.search(words.replace(answer, ""))

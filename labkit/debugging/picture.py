@@ -75,11 +75,7 @@ def _cells(pass_: SeenPass, record: Record) -> list[Cell]:
         cell = Cell(None, "pad", cached=column < past)
         if own and holds[column]:
             index, token = own.pop()
-            cell = Cell(
-                None if token == UNKNOWN else token,
-                record.role(index),
-                cached=not is_fed,
-            )
+            cell = Cell(None if token == UNKNOWN else token, record.role(index), cached=not is_fed)
         elif own and role == "stale" and overwritten > 0:
             own.pop()
             overwritten -= 1

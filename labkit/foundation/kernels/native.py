@@ -51,16 +51,16 @@ def _built() -> Path:
     """Loading a damaged library kills the process. So the file ends in a digest of the rest, which a loader ignores."""
     lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    path = (
-        cache_folder() / f"native-{xxhash.xxh3_64_hexdigest(SOURCE.read_bytes() + f'{FLAGS} {features}'.encode())}.so"
-    )
+    recipe = xxhash.xxh3_64_hexdigest(SOURCE.read_bytes() + f"{FLAGS} {features}".encode())
+    path = cache_folder() / f"native-{recipe}.so"
     stored = path.read_bytes() if path.exists() else b""
     if stored[-8:] != xxhash.xxh3_64_digest(stored[:-8]):
         with notice("Compiling labkit's CPU kernel, once."), tempfile.TemporaryDirectory() as folder:
             built = Path(folder) / path.name
             command = ["gcc", *FLAGS, str(SOURCE), "-o", str(built), "-lm"]
             subprocess.run(command, check=True, capture_output=True, encoding="utf-8", errors="replace")
-            write_atomically(path, built.read_bytes() + xxhash.xxh3_64_digest(built.read_bytes()))
+            code = built.read_bytes()
+            write_atomically(path, code + xxhash.xxh3_64_digest(code))
     return path
 
 
