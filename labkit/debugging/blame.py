@@ -22,20 +22,21 @@ def gather(tracker: Tracker) -> list[Problem]:
     cleared: dict[Record | None, set[str]] = defaultdict(set)  # seen in its row while the logits were right
     tried: dict[tuple[int, frozenset[str]], tuple[set[str], Suspicion | None]] = {}  # rows of a pass fail alike
     for record in tracker.records:
+        inherited = causes[record.source]
         standing = [each for each in record.suspicions if each.certain or record.difference]
-        if record.has("wrong_cache") and not causes[record.source]:  # no mask or position fits another row's cache
+        if record.has("wrong_cache") and not inherited:  # no mask or position fits another row's cache
             standing = [each for each in standing if not each.in_logits]
         names = frozenset(each.name for each in standing if each.in_logits)
-        guilty = causes[record.source] or {each.name for each in standing if not each.in_logits}
-        if not causes[record.source] and record.difference and (names or not guilty):
+        guilty = inherited or {each.name for each in standing if not each.in_logits}
+        if inherited:
+            standing = [each for each in standing if each.name in inherited]
+        elif record.difference and (names or not guilty):
             if (key := (record.number, names)) not in tried:
                 tried[key] = _explain(tracker, record, names, cleared[record.source])
             guilty, more = guilty | tried[key][0], tried[key][1]
             standing += [more] if more else []
-        elif not causes[record.source] and record.drift is None:  # there are no logits to clear them by
+        elif record.drift is None:  # there are no logits to clear them by
             guilty |= names - cleared[record.source]
-        if inherited := causes[record.source]:
-            standing = [each for each in standing if each.name in inherited]
         record.suspicions = tuple(standing)
         causes[record], cleared[record] = guilty, cleared[record.source] | (names - guilty)
         for suspicion in standing:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from labkit.errors import LabkitError
 from labkit.foundation.files import existing_path
@@ -17,7 +17,6 @@ from labkit.foundation.files import existing_path
 MAX_PIXELS = 64_000_000
 MAX_ASPECT = 200  # processors scale the short side up, so a thin line would grow enormous
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-ZERO_IS_BLACK = 262  # a TIFF's tag
 TOO_LARGE = f"the limit is {MAX_PIXELS // 10**6} million pixels. Scale it down."
 
 
@@ -107,7 +106,8 @@ def _in_8_bits(image: Image.Image, original: Image.Image) -> Image.Image:
     whites = [1, *whites] if image.mode == "F" else whites
     white = next((white for white in whites if values.max() <= 2 * white), values.max())  # resizing overshoots
     grey = Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
-    grey = ImageOps.invert(grey) if getattr(original, "tag_v2", {}).get(ZERO_IS_BLACK) == 0 else grey
+    zero_is_white = getattr(original, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0  # in a TIFF
+    grey = ImageOps.invert(grey) if zero_is_white else grey
     grey.info = {name: value for name, value in image.info.items() if name != "transparency"}
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))

@@ -137,17 +137,18 @@ class EditAlarm(Listener):
 @contextmanager
 def noticing_edits(job: Job, engine: Engine) -> Iterator[None]:
     """Around a run that calls its caller's functions, or that stores keys: the model may be edited between passes."""
-    if not (job.options.has_functions or isinstance(job.options.prefix, PrefixCache)):
+    has_functions = job.options.has_functions
+    if not (has_functions or isinstance(job.options.prefix, PrefixCache)):
         yield
         return
     hf, alarm = job.model.hf, EditAlarm(job)
     with MODEL_LOCK:  # a model may set some attributes in its first pass, which was the probe's
-        before = job.model.derived.fingerprint.weights, settings_digest(hf)
+        before = (job.model.derived.fingerprint.weights, settings_digest(hf)) if has_functions else None
     engine.listeners = [*engine.listeners, alarm]
     try:
         yield
     finally:
         with MODEL_LOCK:
             alarm.stepped()
-            if job.options.has_functions and (weights_digest(hf), settings_digest(hf)) != before:
+            if has_functions and (weights_digest(hf), settings_digest(hf)) != before:
                 alarm.ring()
