@@ -23,6 +23,7 @@ from tests.support.loops import (
 )
 from tests.support.tiny import FAMILIES, alone, build, ids, talking, tiny
 
+pytestmark = pytest.mark.filterwarnings("error")
 KINDS = ("llama", "gpt2")  # rotary positions, and learned ones
 
 
