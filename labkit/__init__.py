@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from labkit.debugging.hooks import watch
     from labkit.foundation.models.loading import load
     from labkit.foundation.models.model import Model
+    from labkit.foundation.quantization.convert import quantize
     from labkit.foundation.request.generate import generate
     from labkit.foundation.request.prefix import Prefix, PrefixCache, prefill
+    from labkit.foundation.request.quality import quality
     from labkit.foundation.results.run import Run
     from labkit.simulation.simulate import simulate
 
@@ -26,6 +28,8 @@ __all__ = [
     "generate",
     "load",
     "prefill",
+    "quality",
+    "quantize",
     "read_prompts",
     "simulate",
     "watch",
@@ -42,6 +46,8 @@ _HOMES = {
     "generate": "foundation.request.generate",
     "load": "foundation.models.loading",
     "prefill": "foundation.request.prefix",
+    "quality": "foundation.request.quality",
+    "quantize": "foundation.quantization.convert",
     "read_prompts": "data.files",
     "watch": "debugging.hooks",
 }

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from labkit.bench.operations import storages
+from labkit.errors import LabkitError
 from labkit.foundation.kernels import routines
 from labkit.foundation.kernels.choice import choose_kernels
 from labkit.foundation.models.model import Model
@@ -39,6 +40,8 @@ class Roofline:
 
 @torch.inference_mode()
 def measure_roofline(model: Model) -> Roofline:
+    if model.quantization:
+        raise LabkitError("The roofline is measured for full-size weights. Give the model that was quantized.")
     head, table = model.hf.get_output_embeddings().weight, model.hf.get_input_embeddings().weight
     body = sum(weight.numel() for weight in model.hf.parameters() if weight is not head and weight is not table)
     model.derived.check(model.hf)

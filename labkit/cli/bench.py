@@ -13,9 +13,10 @@ WORKLOADS = {  # each with the module of races/ that holds it. All but the races
     **dict.fromkeys(("all-problems", "chunks", "compilation", "first-run", "four-modes", "scale"), "studies"),
     **dict.fromkeys(("cost-model", "simulation"), "estimates"),
     "spec-bench": "drafting",
+    "llama-cpp": "llama_cpp",
     "gpu-report": "gpu_report",
 }
-NEED_TEXT = ("stops", "code-edit", "code-edit-batch", "whisper", "images", "spec-bench")
+NEED_TEXT = ("stops", "code-edit", "code-edit-batch", "whisper", "images", "spec-bench", "llama-cpp")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, help="a file of the data that a workload needs, or a folder of them")
     parser.add_argument("--model", help="a Hub name or a folder (default: each workload's own)")
     parser.add_argument("--draft", help="the draft model, for the workloads that have one")
+    parser.add_argument("--gguf", type=Path, help="for llama-cpp: the same model as a GGUF file in float16")
     parser.add_argument("--random", choices=("llama-2-7b", "llama-1b", "tiny"), help="a random model: no downloads")
     parser.add_argument("--rows", type=positive, help="how many prompts (default: each workload's own)")
     parser.add_argument("--repeats", type=positive, default=3, help="timed rounds after tuning (default: 3)")
@@ -41,7 +43,7 @@ def main(options: argparse.Namespace) -> int:
 
     transformers.logging.set_verbosity_error()
     o, status = options, 0
-    inputs = Inputs(o.model, o.draft, o.random, o.data, o.device, o.dtype, o.rows)
+    inputs = Inputs(o.model, o.draft, o.random, o.data, o.device, o.dtype, o.rows, o.repeats, o.gguf)
     for name in names:
         print(f"\n== {name}", flush=True)
         workload = getattr(import_module(f"labkit.cli.races.{WORKLOADS[name]}"), name.replace("-", "_"))

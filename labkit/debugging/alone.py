@@ -92,7 +92,10 @@ def _compare(tracker: Tracker, text: TextNode, waiting: Waiting, alone: "Alone")
 
 
 def drift_of(predictions: Predictions, place: int, logprobs: np.ndarray) -> float:
-    """Their favourites must be as likely in `logprobs`, and its favourite must not be missing from theirs."""
+    """As in `Run.compare`, the largest change in one token's log-probability: here over the likeliest of either side.
+
+    If they did not keep the favourite of `logprobs`, they gave it no more than their own favourite.
+    """
     tokens, theirs = predictions.tokens[place, :COMPARED], predictions.logprobs[place, :COMPARED]
     drift = max(np.abs(logprobs[tokens].clip(-1e4) - theirs.clip(-1e4)).max(), logprobs.max() - theirs[0])
     return float("inf") if np.isnan(drift) else float(drift)

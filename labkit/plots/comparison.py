@@ -1,5 +1,6 @@
 """Runs side by side, one bar each."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from labkit.data.task import Task
-from labkit.errors import LabkitError, unknown
+from labkit.errors import LabkitError, expect, unknown
+from labkit.foundation.results.quality import Quality
 from labkit.foundation.results.run import Run
 from labkit.plots.style import (
     BLUE,
@@ -35,11 +37,16 @@ AXES = {  # a chart's title, its unit, and the name of its figure
     "accuracy": ("Accuracy", "%, with 95% interval", "accuracy"),
     "agreement": ("Same tokens as the first", "% of rows", "agreement"),
     "drift": ("Drift from the first", "log-probability", "drift"),
+    "weights": ("Weights", "MB", "weight_megabytes"),
+    "perplexity": ("Perplexity", "lower is better", "quality"),
+    "kl": ("KL divergence", "nats per token", "quality"),
+    "top1": ("Top-1 agreement", "% of tokens", "quality"),
 }
 WORK = {"real tokens": (BLUE, ""), "pads": (GREY, "////"), "finished rows": (RED, "xxx")}
-OF_TOKENS = ("accuracy", "agreement", "drift")  # an estimate changes none of these
+OF_TOKENS = ("accuracy", "agreement", "drift", "perplexity", "kl", "top1")  # an estimate changes none of these
 ENDINGS = ("max_new_tokens", "stop", "stop_when", "eos_token_id")
 DEFAULT = ("time", "tokens", "accuracy", "agreement")
+WITH_QUALITY = ("weights", "throughput", "perplexity", "kl")
 
 
 def figures(run: Run, task: Task | None, others: Sequence[Run]) -> dict[str, Any]:
@@ -52,6 +59,7 @@ def figures(run: Run, task: Task | None, others: Sequence[Run]) -> dict[str, Any
     has_ratio = run.seconds and same_job and (comparison or is_reference)
     return run.record() | {
         "cache_megabytes": run.trace.peak_cache_bytes / 1e6,
+        "weight_megabytes": size / 1e6 if (size := run.environment.get("weight_bytes")) else None,
         "speed-up": reference.seconds / run.seconds if has_ratio else None,
         "accuracy": task.score(run) if task and task.answers else None,
         "agreement": comparison,
@@ -77,17 +85,32 @@ def latest(runs: Mapping[str, Run], most: int) -> dict[str, Run]:
 
 
 def draw_comparison(
-    runs: Mapping[str, Run], task: Task | Mapping[str, Task] | None = None, show: Sequence[str] = DEFAULT
+    runs: Mapping[str, Run],
+    task: Task | Mapping[str, Task] | None = None,
+    show: Sequence[str] | None = None,
+    quality: Mapping[str, Quality] | None = None,
 ) -> Picture:
-    """`show` picks the charts, from the keys of AXES. `task` gives the answers: one for all runs, or one by name."""
+    """`show` picks the charts, from the keys of AXES. `task` gives the answers: one for all runs, or one by name.
+
+    `quality` has the results of `labkit.quality`, under the names of the runs.
+    """
+    show = (DEFAULT if quality is None else WITH_QUALITY) if show is None else show
     for name in show:
         if name not in AXES:
             raise unknown("chart", name, AXES)
     expect_runs(runs)
     if not runs or not show:
         raise LabkitError("There is nothing to draw. Give at least one run and one chart.")
+    expect("quality", reports := quality or {}, Mapping)
+    for name, report in reports.items():
+        expect(f"quality[{name!r}]", report, Quality)
+        if name not in runs:
+            raise unknown("run", name, map(str, runs))
     tasks = task if isinstance(task, Mapping) else dict.fromkeys(runs, task)
-    rows = [figures(run, tasks.get(name), list(runs.values())) for name, run in runs.items()]
+    rows: list[dict[str, Any]] = [
+        figures(run, tasks.get(name), list(runs.values())) | {"quality": reports.get(name)}
+        for name, run in runs.items()
+    ]
     show = [name for name in show if name != "accuracy" or any(row[name] for row in rows)] or ["time"]
     columns = len(show) if len(show) <= 4 else 3
     lines = -(-len(show) // columns)
@@ -102,6 +125,8 @@ def draw_comparison(
         title, unit, _ = AXES[name]
         if name == "agreement" and any(row[name] and row[name].shortened for row in rows):
             unit += "\n*on the common length"
+        if AXES[name][2] == "quality":
+            unit += ",\nwith 95% interval"
         if not has_one_reference:
             title = title.removesuffix(" as the first").removesuffix(" from the first")
         tidy(axes, x=unit)
@@ -140,20 +165,36 @@ def _chart(axes: Axes, name: str, rows: list[dict[str, Any]]) -> None:
                 left += part
         else:
             axes.barh(y, value, 0.62, **bar_look(BLUE, "", row["estimated"] and name not in OF_TOKENS))
-        if name == "accuracy" and row[name]:
-            low, end = (100 * bound for bound in row[name].interval)
+        if interval := _interval(name, row):
+            low, end = interval
             axes.plot([low, end], [y, y], color=INK, marker="|", linewidth=1)
         axes.annotate(label, (end, y), (3, 0), textcoords="offset points", va="center", fontsize=SMALL, color=INK)
         ends.append(end)
-    if name in ("accuracy", "agreement"):
+    if name in ("accuracy", "agreement", "top1"):
         axes.set(xlim=(0, 145), xticks=(0, 50, 100))
     else:
         axes.set_xlim(0, (max(ends) or 1) * (2.2 if name == "time" else 1.55))
         axes.xaxis.set_major_locator(MaxNLocator(3))
 
 
+def _interval(name: str, row: dict[str, Any]) -> list[float]:
+    if name == "accuracy":
+        return [100 * bound for bound in row[name].interval] if row[name] else []
+    bounds = row["quality"].intervals.get(name, []) if row["quality"] and AXES[name][2] == "quality" else []
+    return [bound * (100 if name == "top1" else 1) for bound in bounds if math.isfinite(bounds[-1])]
+
+
 def _value(name: str, row: dict[str, Any]) -> tuple[float, str]:
     value = row[AXES[name][2]]
+    if AXES[name][2] == "quality":
+        if (value := getattr(value, name, None)) is None or not math.isfinite(value):
+            return 0, "not scored" if value is None else "infinite"
+        if value >= 1e5:
+            return value, f"{value:.0e}"
+        if name == "top1":
+            return 100 * value, f"{value:.0%}"
+        if name == "kl" and value < 1:
+            return value, f"{value:.2g}" if value >= 1e-4 else "under 0.0001" if value else "0"
     if name == "accuracy":
         return (
             (100 * value.rate, f"{value.rate:.0%}" if value.correct else f"0 of {value.total}")

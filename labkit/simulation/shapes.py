@@ -63,7 +63,7 @@ def find_shape(given: Any) -> Shape:
         return given
     if isinstance(given, Model | PreTrainedModel):
         model = given if isinstance(given, Model) else Model(given)
-        return _count(model.name, model.hf.config, model.hf)
+        return _count(model.name, model.hf.config, None if model.quantization else model.hf)
     if isinstance(given, PreTrainedConfig):
         return _count(Path(given.name_or_path or "").name or given.model_type, given)
     if not isinstance(given, str | Path):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from labkit.errors import LabkitError
+from labkit.foundation.models.model import Model
 from labkit.foundation.options import Options, parse
 from labkit.foundation.request import refusals, remarks
 from labkit.foundation.request.backend import Backend, make_layout
@@ -58,6 +59,9 @@ def simulate(
     device, target, notes = find_hardware(hardware), find_shape(model), list[str]()
     small = None if draft is None or draft == "lookup" else find_shape(draft)
     usual_weight_bits, usual_bits = default_bits(device)
+    if isinstance(model, Model) and model.quantization:
+        weight_bits = weight_bits or round(8 * model.weight_bytes / target.weights)
+        notes.append(f"The weights are priced at {weight_bits} bits each, as if a low-bit product read them.")
     deployment = Deployment(target, small, device, weight_bits or bits or usual_weight_bits, bits or usual_bits)
     if isinstance(requests, Run):
         if options or rate or shared_tokens:
@@ -76,6 +80,7 @@ def simulate(
     deployment.check_fits(asked.memory_limit)
     with collector_paused():
         run = _serve(deployment, load, asked, shared_tokens, virtual.Guesses(acceptance, seed))
+    run.notes += notes
     if draft is not None:
         run.settings |= {"draft": small.name if small else "lookup", "acceptance": acceptance}
     return run

@@ -37,6 +37,7 @@ class ChartedRun:
             "run": self.name,
             "model": found["model"],
             "dtype": found["dtype"],
+            "weights": found["quantization"] or "as loaded",
             "data": self.picked.label,
             "as chats": self.picked.as_chats,
             "settings": in_words(self.options),
@@ -93,6 +94,8 @@ class History(list[ChartedRun]):
                 picked.label: picked.task.as_chats().prompts != first.picked.task.as_chats().prompts,
             }
             words = [word for word, differs in apart.items() if differs]
+        if rounding := run.environment.get("quantization"):
+            words.append(f"weights in {rounding.partition(',')[0]}")
         words += ["as chats"] * picked.as_chats
         number = len(self) + 1
         name = f"{number}. {', '.join([*words, in_words(changed) or 'defaults'])}"

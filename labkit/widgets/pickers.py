@@ -21,6 +21,7 @@ from labkit.foundation.files import existing_path, whole_path
 from labkit.foundation.models.loading import DTYPES, load
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.names import CPU_MODEL
+from labkit.foundation.quantization.convert import quantize
 from labkit.widgets.controls import Upload, control, flow
 
 
@@ -32,6 +33,8 @@ class ModelPicker:
         self.name, self.draft_name = control("model", ""), control("draft model", CPU_MODEL)
         self.name.placeholder = "a Hub name or a folder"
         self.dtype = control("dtype", list(dict.fromkeys([*DTYPES, dtype_of(model)])))
+        self.bits = control("weights", {"as loaded": None} | {f"{bits} bits": bits for bits in (8, 4, 3, 2)})
+        self.small: dict[object, Model] = {}  # the last quantized copy, by what it was made from
         self.drafts: dict[str, Model] = {}
         # The caller's own model may have been edited, so it is used again for as long as they keep it.
         self.model: Model | None = model
@@ -50,10 +53,22 @@ class ModelPicker:
         if self.model is None or wanted != self.loaded:
             own = self.given_model() if wanted == self.given else None
             _require_name(own or wanted[0], "model")
-            self.model, self.drafts = None, {}
+            self.model, self.small, self.drafts = None, {}, {}
             _free()
             self.model, self.loaded = own or self._load(wanted[0]), wanted
         return self.model
+
+    def quantized(self) -> Model:
+        """The current one, with its weights as that control asks."""
+        model, bits = self.current(), self.bits.value
+        if bits is None:
+            return model
+        model.derived.check(model.hf)
+        if (key := (model.derived.fingerprint, bits)) not in self.small:
+            self.say(f"Rounding the weights to {bits} bits.")
+            self.small = {}
+            self.small = {key: quantize(model, bits)}
+        return self.small[key]
 
     def draft(self) -> Model:
         name = self.draft_name.value.strip()
@@ -76,10 +91,11 @@ def dtype_of(model: Model) -> str:
 def loading_code(model: Model) -> str:
     """Python that loads it again, from any folder."""
     name = str(model.hf.name_or_path)
-    if not name:
-        return "model  # your own: it has no name to load it by"
     place = str(Path(name).resolve()) if Path(name).is_dir() else name
-    return f"labkit.load({place!r}, dtype={dtype_of(model)!r})"
+    code = f"labkit.load({place!r}, dtype={dtype_of(model)!r})" if name else "model"
+    if rounding := model.quantization:
+        code = f"labkit.quantize({code}, bits={rounding.bits}, group_size={rounding.group_size!r})"
+    return code if name else f"{code}  # your own: it has no name to load it by"
 
 
 def _require_name(name: object, what: str) -> None:

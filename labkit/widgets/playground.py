@@ -24,6 +24,7 @@ from labkit.widgets.progress import Progress
 from labkit.widgets.switchboard import Switchboard
 
 CHARTS = ("time", "throughput", "memory", "agreement")
+QUANTIZED_CHARTS = ("time", "weights", "memory", "agreement")
 RUNS, REPLIES, PASSES, PYTHON = "Runs", "Replies", "Passes", "In Python"
 
 
@@ -36,7 +37,9 @@ class Playground(View):
         self.history, self.progress = History(), Progress(expected=1)
         self.models, self.picker = ModelPicker(model, self.progress.say), PromptPicker()
         self.board = Switchboard(self._check_switches)
-        self.controls = self.picker.controls | self.board.controls | {"dtype": self.models.dtype}
+        self.controls = (
+            self.picker.controls | self.board.controls | {"dtype": self.models.dtype, "weights": self.models.bits}
+        )
         self.status, self.links, self.text = ui.HTML(), ui.HTML(), ui.HTML()
         self.table = ui.HTML(as_note("Press Run. The results appear here."))
         self.view, self.results = tabs([RUNS, REPLIES, PASSES, PYTHON]), ui.VBox()
@@ -47,7 +50,8 @@ class Playground(View):
         loading = self.button("Load", self.load_model)
         loading.layout.margin = "2px 18px 2px -14px"
         self.box.children = [
-            flow([self.models.name, loading, self.models.dtype, self.picker.source, self.picker.rows]),
+            flow([self.models.name, loading, self.models.dtype, self.models.bits]),
+            flow([self.picker.source, self.picker.rows]),
             self.models.error,
             self.picker.box,
             self.board.box,
@@ -58,7 +62,7 @@ class Playground(View):
             flow([self.view, self.chosen, self.links]),
             self.results,
         ]
-        for widget in (self.models.name, self.models.dtype):
+        for widget in (self.models.name, self.models.dtype, self.models.bits):
             widget.observe(lambda _: self._check_switches(), "value")
         for widget in (self.view, self.chosen):
             widget.observe(lambda _: self._show_view(), "value")
@@ -94,7 +98,7 @@ class Playground(View):
             if changed.keys() & {"temperature", "top_k", "top_p"}:
                 changed.setdefault("seed", secrets.randbelow(10_000))  # so that the run can be made again
             with self._blaming(self.models.error):
-                model = self.models.current()
+                model = self.models.quantized()
             with self._blaming(self.picker.error):
                 self.progress.say("Reading the prompts.")
                 picked = self.picker.read(model)
@@ -134,7 +138,8 @@ class Playground(View):
         entry = self.history[-1]
         self.table.value = runs_table(self.history)
         tasks = {each.name: each.picked.task for each in self.history}
-        self.show(draw_comparison(latest(self.runs, MAX_BARS), tasks, CHARTS))
+        charts = CHARTS if not any(each.figures["quantization"] for each in self.history) else QUANTIZED_CHARTS
+        self.show(draw_comparison(latest(self.runs, MAX_BARS), tasks, charts))
         lossy = [f"Lossy: {reason}." for reason in entry.run.lossy]
         self.message.value = as_note(
             "\n".join([entry.picked.description, *self._scoring(entry), *lossy, *entry.run.notes])

@@ -284,3 +284,20 @@ def test_replies_of_different_lengths_are_not_simply_the_same(ground):
         press(ground)
     assert [entry.replies()[0]["same tokens"] for entry in ground.history] == [None, SHORTER, True]
     assert f"same {SHORTER}" in replies_table(ground.history[1])
+
+
+def test_quantized_weights_are_a_switch_whose_code_repeats_the_run(ground):
+    press(ground)
+    ground.controls["weights"].value = 3
+    assert press(ground) is None
+    entry, repeated = ground.history[-1], {}
+    assert entry.name.startswith("2. weights in 3 bits") and "3 bits" in ground.records[-1]["lossy"]
+    assert entry.figures["weight_bytes"] < ground.history[0].figures["weight_bytes"] / 3
+    exec(entry.code, repeated)
+    assert repeated["run"].logprobs == entry.run.logprobs != ground.history[0].run.logprobs
+    small = ground.models.quantized()
+    assert ground.models.quantized() is small
+    ground.models.model.hf.lm_head.weight.data *= 2
+    assert ground.models.quantized() is not small
+    ground.controls["weights"].value = None
+    assert press(ground) is None and not last(ground).lossy

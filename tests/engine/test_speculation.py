@@ -2,14 +2,17 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import labkit
 from labkit import LabkitError
 from labkit.textbook import sampling
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed, Row
-from labkit.textbook.speculation import check
+from labkit.textbook.speculation import check, confident
 from labkit.textbook.speculation.adaptive import Adaptive
+from labkit.textbook.speculation.confident import Likeness
 from tests.support.samples import fit
 from tests.support.tiny import (
     VOCAB,
@@ -124,7 +127,7 @@ def test_the_heuristic_schedule_and_no_leak_between_calls():
     assert lengths(oracle(tiny(), right=lambda tokens: 0)) == [3, 2, 1, 1]
 
 
-def simulate(accepts, draft_cost, rounds=100):
+def simulate(accepts, draft_cost, rounds=100, widening=0.0):
     """The adaptive schedule on a made-up clock: a plain pass takes 1, and each checked token 0.03 more."""
     schedule, row, tokens, seconds = Adaptive(16, draft_cost), Row(0, [1, 2], 1), 0, 0.0
     for number in range(rounds):
@@ -134,7 +137,7 @@ def simulate(accepts, draft_cost, rounds=100):
             0, [1, 2], 2, 1, k + 1, k + 1, draft=(0,) * k, prompt_length=1, gained=accepted + 1, accepted=accepted
         )
         passes = [Pass([Feed(0, [1], 1, 0, 1)], "packed", "draft", seconds=draft_cost)] * k
-        passes.append(Pass([feed], "packed", seconds=1 + 0.03 * k))
+        passes.append(Pass([feed], "packed", seconds=1 + 0.03 * k + widening * bool(k)))
         schedule.observe(passes)
         tokens, seconds = tokens + feed.gained, seconds + sum(step.seconds for step in passes)
     return tokens / seconds
@@ -146,6 +149,58 @@ def test_adaptive_drafts_only_while_it_pays():
     assert simulate(lambda _: 99, draft_cost=0.4) > 1.8
     assert simulate(lambda _: 99, draft_cost=0.0) > 8
     assert simulate(lambda number: 0 if number < 50 else 99, draft_cost=0.2) > 2  # it tries again
+
+
+def test_adaptive_knows_that_a_second_token_may_cost_far_more_than_a_third():
+    """As with torch's own product. A line through all the passes would be steep, and the drafts short."""
+    assert simulate(lambda number: number % 2 * 99, draft_cost=0.0, widening=0.8) > 3.5
+    assert simulate(lambda number: int(number % 4 == 0), draft_cost=0.0, widening=0.8) > 0.88
+
+
+@pytest.fixture
+def free_guesses(monkeypatch):
+    """The adaptive schedule without its clock."""
+
+    def choose(self, rows):
+        self.costs = dict.fromkeys(rows, cost[0])
+        return [self.tokens] * len(rows)
+
+    cost = [0.0]
+    monkeypatch.setattr(Adaptive, "choose", choose)
+    return cost
+
+
+def test_the_adaptive_lookup_goes_on_right_after_a_changed_word(free_guesses):
+    free_guesses[0], text = 0.02, list(range(10, 50))
+    edited = [*text[:20], 5, *text[21:]]
+    run = labkit.generate(tiny(), [text], max_new_tokens=40, logits_processors=[scripted(40, edited)], draft="lookup")
+    after_the_edit = next(feed for feed in run.trace.feeds() if feed.known == 61)
+    assert run.token_ids == [edited] and after_the_edit.accepted == len(after_the_edit.draft) > 2
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 30))
+def test_likeness_is_a_fading_count_of_equal_tokens(text, known):
+    likeness = Likeness()
+    likeness.best(text[:known])
+    place, score = likeness.best(text)
+    expected = [sum(0.25 * 0.75**n * (text[at - 1 - n] == text[-1 - n]) for n in range(at)) for at in range(len(text))]
+    assert likeness.scores == pytest.approx(expected) and score == pytest.approx(max(expected))
+    assert expected[place] == pytest.approx(score)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": "paged", "block_size": 2}, {"layout": "padded", "chunk_size": 4}])
+def test_a_draft_model_that_looks_up_makes_the_same_guesses_in_fewer_passes(free_guesses, monkeypatch, options):
+    def run():
+        favour = torch.tensor([6.0 * (2 <= token < 5) for token in range(VOCAB)])  # so that the text repeats itself
+        settings = {"max_new_tokens": 90, "logits_processors": [lambda _, scores: scores + favour], **options}
+        found = labkit.generate(tiny(), [ids(6)], draft=tiny("llama", 1), **settings)
+        assert found.token_ids == labkit.generate(tiny(), [ids(6)], **settings).token_ids
+        return [feed.draft for pass_ in found.trace.of("target") for feed in pass_.feeds], len(found.trace.of("draft"))
+
+    guesses, passes = run()
+    monkeypatch.setattr(confident, "GOOD_MATCH", 2)
+    same_guesses, more_passes = run()
+    assert guesses == same_guesses and passes < more_passes
 
 
 def test_adaptive_spends_its_guesses_on_the_row_that_will_end_last():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -13,41 +14,86 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
-from labkit.foundation.kernels import choice
+from labkit.foundation.kernels import choice, native
 from labkit.foundation.kernels.native import Matrix, library
 from labkit.foundation.kernels.native_llama import NativeLlama
+from labkit.foundation.quantization.layers import QuantizedLinear
+from labkit.foundation.quantization.storage import Words
+from labkit.textbook.quantization import in_groups, round_to_nearest
 from tests.conftest import ROOT
-from tests.support.tiny import assert_exact, build, ids, with_prefix
+from tests.support.tiny import alone, assert_exact, build, ids, with_prefix
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
 
 
-@settings(max_examples=60)
-@given(st.integers(1, 40), st.lists(st.integers(1, 150), min_size=1, max_size=3), st.integers(0, 70), st.booleans(),
-       st.sampled_from([8, 16, 32]))  # fmt: skip
-def test_the_product_of_any_sizes(half_inputs, outputs, tokens, bias, bits):
+def linear_layers(inputs, outputs, bias, bits):
     torch.manual_seed(0)
-    layers = [torch.nn.Linear(2 * half_inputs, size, bias).requires_grad_(False) for size in outputs]
-    layers = [layer.bfloat16().float() if bits == 16 else layer for layer in layers]
-    x, matrix = torch.randn(tokens, 2 * half_inputs), Matrix(*layers, rounded=bits == 8)
+    layers = [torch.nn.Linear(inputs, size, bias).requires_grad_(False) for size in outputs]
+    return [layer.bfloat16().float() if bits == 16 else layer for layer in layers]
+
+
+def quantized(layer, bits, group_size, panel):
+    groups = in_groups(layer.weight, group_size)
+    rounded = round_to_nearest(groups, groups.amin(-1, True), groups.amax(-1, True), bits)
+    return QuantizedLinear(Words(rounded, layer.weight, bits, panel), None, layer.bias)
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 40), st.lists(st.integers(1, 150), min_size=1, max_size=3), st.integers(0, 30), st.booleans(),
+       st.sampled_from([2, 3, 4, 4, 5, 6, 7, 8, 8, 16, 32]), st.sampled_from([3, 8, 16, 20, 32]),
+       st.booleans())  # fmt: skip
+def test_the_product_of_any_sizes(half_inputs, outputs, tokens, bias, bits, group_size, in_panels):
+    layers = linear_layers(2 * half_inputs, outputs, bias, bits)
+    if bits <= 8:
+        layers = [quantized(layer, bits, group_size, library().panel_size() if in_panels else 1) for layer in layers]
+    x, matrix = torch.randn(tokens, 2 * half_inputs), Matrix(*layers)
     assert matrix.bits == bits
-    expected = torch.cat([layer(x) for layer in layers], -1)
-    torch.testing.assert_close(matrix(x), expected, rtol=0, atol=0.03 if bits == 8 else 1e-5)
+    torch.testing.assert_close(matrix(x), torch.cat([layer(x) for layer in layers], -1), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("rounded", [False, True])
-def test_every_shape_of_tile(rounded):
-    torch.manual_seed(0)
-    layer = torch.nn.Linear(6, 470).requires_grad_(False)  # enough panels for every thread's streams, and a rest
-    matrix = Matrix(layer, rounded=rounded)
-    for x in (torch.randn(tokens, 6) for tokens in range(1, 14)):
-        torch.testing.assert_close(matrix(x), layer(x), rtol=0, atol=0.03 if rounded else 1e-5)
+@pytest.mark.parametrize("bits", [3, 4, 8, 16, 32])
+def test_every_shape_of_tile_and_inputs_that_take_several_rounds(bits):
+    (layer,) = linear_layers(2104, [470], True, bits)  # enough panels for every thread's streams, and a rest
+    layer = quantized(layer, bits, 48, library().panel_size()) if bits <= 8 else layer
+    matrix = Matrix(layer)
+    for x in (torch.randn(tokens, 2104) for tokens in [*range(1, 14), 170]):
+        torch.testing.assert_close(matrix(x), layer(x), rtol=0, atol=2e-5)
 
 
-def test_a_prefill_of_many_short_rows_is_one_call_and_of_a_long_row_is_not(monkeypatch):
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these flags are x86's")
+def test_the_code_for_intel_without_avx512_gives_the_same_tokens(monkeypatch, tmp_path):
+    monkeypatch.setenv("LABKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(native, "FLAGS", (*native.FLAGS, "-O1", "-mno-avx512f", "-mno-sse4a"))
+    library.cache_clear()
+    try:
+        model = labkit.Model(build("llama", intermediate_size=256).bfloat16().float())
+        assert library().panel_size() == 16
+        for each in (model, labkit.quantize(model, 4), labkit.quantize(model, 8)):
+            run = labkit.generate(each, [ids(30), ids(3)], max_new_tokens=[2, 6], kernel="native")
+            assert run.token_ids == [alone(each.hf, ids(30), 2), alone(each.hf, ids(3), 6)]
+            assert run.settings["kernels"][0] == "native"
+    finally:
+        library.cache_clear()
+
+
+@pytest.mark.parametrize("head_dim", [8, 40, 64])
+def test_long_rows_attend_in_spans(head_dim, calls):
+    model = labkit.Model(build("llama", head_dim=head_dim))
+    options = {"cache": "paged", "block_size": 4, "chunk_size": 135}
+    runs = [assert_exact(model, with_prefix(21, 121, 250, 3), 2, kernel=k, **options) for k in ("native", "torch")]
+    assert runs[0].compare(runs[1]).drift < 1e-4 and max(calls) > 200
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The tokens of each pass that ran in C."""
     calls, run_layers = [], NativeLlama.run_layers
     monkeypatch.setattr(NativeLlama, "run_layers", lambda *given: (calls.append(given[1].shape[1]), run_layers(*given)))
-    model = labkit.Model(build("llama"))
+    return calls
+
+
+def test_under_a_window_many_short_rows_are_one_call_and_a_long_row_is_not(calls):
+    model = labkit.Model(build("mistral"))
     assert_exact(model, [ids(50, seed) for seed in range(3)], 1, kernel="native")
     assert_exact(model, [ids(140)], 1, kernel="native")
     assert 150 in calls and 140 not in calls
@@ -57,9 +103,7 @@ def test_a_prefill_of_many_short_rows_is_one_call_and_of_a_long_row_is_not(monke
 @pytest.mark.parametrize(
     "options", [{}, {"cache": "paged", "block_size": 4, "chunk_size": 3, "max_rows": 2}, {"draft": "lookup"}]
 )
-def test_a_whole_pass_in_one_call_is_exact(family, options, monkeypatch):
-    calls, run_layers = [], NativeLlama.run_layers
-    monkeypatch.setattr(NativeLlama, "run_layers", lambda *given: (calls.append(1), run_layers(*given))[1])
+def test_a_whole_pass_in_one_call_is_exact(family, options, calls):
     model = labkit.Model(build(family).bfloat16().float())
     plain = assert_exact(model, with_prefix(9, 2, 7, 4), 12, kernel="torch", **options)
     assert not calls
@@ -78,13 +122,14 @@ def test_only_a_draft_is_rounded(monkeypatch):
 
     def noting(self, *layers, **settings):
         original(self, *layers, **settings)
-        bits[layers[0]] = self.bits
+        bits.setdefault(self.bits, set()).add(layers[0])
 
     monkeypatch.setattr(Matrix, "__init__", noting)
     monkeypatch.setattr(choice, "_fastest", lambda model: ("native",) * len(choice.TOKEN_COUNTS))
     target, draft = labkit.Model(build("llama")), labkit.Model(build("llama"))
     run = assert_exact(target, [ids(5)], 20, draft=draft, draft_tokens=3)
-    assert (bits[target.hf.lm_head], bits[draft.hf.lm_head]) == (32, 8) and not run.lossy
+    assert target.hf.lm_head in bits[32] and bits[8].isdisjoint(target.hf.modules())
+    assert not run.lossy and not draft.quantization and "The draft's weights are rounded" in run.notes[-1]
     assert run.trace.accepted_tokens > run.trace.drafted_tokens / 2
 
 

@@ -198,3 +198,10 @@ def run_path(model, options):
 
 
 SLOT = 2 * 2 * 2 * 8 * 4  # bytes of one token in the tiny llama
+
+
+def restored(small, original):
+    """The plain transformers model with the quantized model's weights, which runs none of labkit's code."""
+    hf, weights = deepcopy(original.hf), small.hf.state_dict()
+    assert hf.load_state_dict(weights).missing_keys == []
+    return hf

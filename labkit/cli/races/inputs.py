@@ -38,6 +38,8 @@ class Inputs:
     device: str | None = None
     dtype: str | None = None
     rows: int | None = None
+    repeats: int = 3
+    gguf: Path | None = None
     loaded: dict[str | None, Model] = field(default_factory=dict)
 
     @property

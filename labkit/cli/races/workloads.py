@@ -38,9 +38,9 @@ class Entries:
     def labkit(self, name: str, **options: Any) -> Contender:
         return Contender(name, {"": partial(generate, self.model, self.prompts, **self.own | options)})
 
-    def drafting(self, name: str, draft: Model) -> Contender:
+    def drafting(self, name: str, draft: Model, **options: Any) -> Contender:
         """With as many schedules to choose from as transformers' speculation gets."""
-        run = partial(generate, self.model, self.prompts, draft=draft, **self.own)
+        run = partial(generate, self.model, self.prompts, draft=draft, **self.own | options)
         schedules = {f"constant {k}": partial(run, draft_tokens=k) for k in (5, 10)}
         return Contender(name, schedules | {s: partial(run, draft_schedule=s) for s in ("heuristic", "adaptive")})
 
@@ -129,9 +129,7 @@ def code_edit(inputs: Inputs) -> list[Race]:
     by_model = [
         entries.drafting("labkit, draft model", draft),
         entries.labkit("labkit, draft model (adaptive, the default)", draft=draft),
-        entries.labkit(
-            "labkit, draft model, kernel='torch' (constant 10)", draft=draft, draft_tokens=10, kernel="torch"
-        ),
+        entries.drafting("labkit, draft model, kernel='torch'", draft, kernel="torch"),
         entries.labkit("labkit, no draft"),
         entries.batched((1,)),
         Contender("generate(), draft model", _assistants(draft, entries.generate_alone)),

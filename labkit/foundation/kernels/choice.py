@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
+from typing import Any
 
 import torch
 import xxhash
@@ -19,11 +20,13 @@ from labkit.errors import LabkitError
 from labkit.foundation.files import cache_folder, write_atomically
 from labkit.foundation.kernels.fusions import Replacements, fused_blocks, replacements
 from labkit.foundation.kernels.native import SOURCE, library
-from labkit.foundation.kernels.native_llama import LLAMAS, MOST_TOKENS, native_pass
-from labkit.foundation.kernels.routines import ROUNDED, STACKING, Forward, available, fits_16_bits
+from labkit.foundation.kernels.native_llama import LLAMAS, native_pass
+from labkit.foundation.kernels.routines import HALVING, STACKING, Forward, available, fits_16_bits
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.patch import Forwards
 from labkit.foundation.notebook import notice
+from labkit.foundation.quantization.layers import QuantizedLinear, weight_like
+from labkit.foundation.quantization.storage import Words
 from labkit.foundation.results import environment
 from labkit.foundation.timing import race
 
@@ -35,27 +38,28 @@ NEWCOMER = 1.1  # so one more kernel is taken only for a clear gain
 
 Kernels = tuple[str, ...]  # the one to use at each of TOKEN_COUNTS
 PLAIN: Kernels = ("torch",) * len(TOKEN_COUNTS)
+NATIVE: Kernels = ("native",) * len(TOKEN_COUNTS)
 
 
 def choose_kernels(model: Model, wanted: str, for_gpu: bool = False) -> Kernels:
     wanted = "fused" if wanted == "auto" and for_gpu else wanted
+    if wanted == "auto" and model.quantization:
+        wanted = "native" if can_run(model, "native") else "fused"
     if wanted == "auto":
         return model.derived.get("fastest kernels", lambda: _fastest(model))
     if can_run(model, wanted):
         return (wanted,) * len(TOKEN_COUNTS)
     if wanted == "native" and isinstance(cause := library(), str):
         raise LabkitError(f"kernel='native' cannot run: {cause}. Use 'auto'.")
+    if model.quantization and wanted != "native":
+        raise LabkitError(f"kernel={wanted!r} cannot multiply quantized weights. Use 'auto'.")
     raise LabkitError(f"kernel={wanted!r} needs float32 linear layers on a CPU that supports it. Use 'auto'.")
 
 
 def can_run(model: Model, kernel: str) -> bool:
-    return kernel in ("auto", "torch", "fused") or bool(_layers(model) and kernel in available())
-
-
-def rounded(model: Model, kernels: Kernels) -> Kernels:
-    """For a draft, whose guesses are checked anyway. For all sizes of pass alike, so that no timing decides a guess."""
-    runs_natively = "native" in kernels and type(model.hf).__name__ in LLAMAS
-    return (ROUNDED,) * len(kernels) if runs_natively else kernels
+    if kernel in ("auto", "torch", "fused"):
+        return True
+    return bool(_layers(model)) and kernel in available() and (kernel == "native" or not model.quantization)
 
 
 def prepare_kernels(model: Model, kernels: Kernels) -> Callable[[int], Forwards]:
@@ -69,9 +73,20 @@ def prepare_kernels(model: Model, kernels: Kernels) -> Callable[[int], Forwards]
     return lambda tokens: ready[kernels[min(bisect_left(TOKEN_COUNTS, tokens), len(kernels) - 1)]]
 
 
+def stored_bytes(model: Model, kernels: Kernels) -> int:
+    """Of the weights that a decode pass works on. Some kernels have a copy in 16 bits, where that loses nothing."""
+
+    def count() -> int:
+        weights = [] if model.quantization or kernels[0] not in HALVING else [each.weight for each in _layers(model)]
+        fits = fits_16_bits if kernels[0] == "fbgemm" else lambda weight: weight.bfloat16().float().equal(weight)
+        return model.weight_bytes - (sum(each.nbytes for each in weights) // 2 if weights and fits(weights[0]) else 0)
+
+    return model.derived.get(("stored bytes", kernels[0]), count)
+
+
 def _pack(model: Model, name: str) -> Replacements:
     layers = [] if name == "fused" else _layers(model)
-    takes_long = sum(layer.weight.nbytes for layer in layers) > WORTH_TUNING
+    takes_long = not model.quantization and sum(layer.weight.nbytes for layer in layers) > WORTH_TUNING
     with notice(f"Packing the weights of {model.name} for the {name} kernel.") if takes_long else nullcontext():
         return replacements(name, model.hf, layers)
 
@@ -108,7 +123,7 @@ def _measure(hf: nn.Module, sample: list[nn.Linear], names: list[str]) -> Kernel
         inputs = {layer.in_features: layer.weight.new_ones(tokens, layer.in_features) for layer in sample}
         timed = sample[: len(sample) // 2 + 1] if tokens > 16 else sample  # arithmetic rules there, not reading
         handicaps = {name: 1 if name in winners else NEWCOMER for name in names}
-        handicaps |= {name: 0.75 for name in favoured if tokens <= MOST_TOKENS}
+        handicaps |= dict.fromkeys(favoured, 0.75)
         contenders = {name: partial(_multiply, timed, forwards[name], inputs) for name in names}
         seconds = race(contenders, 3 if tokens > 4 else 5, torch.device("cpu"))
         winners.append(min((min(seconds[name]) * handicaps[name], name) for name in names)[1])
@@ -120,15 +135,24 @@ def _multiply(layers: list[nn.Linear], forwards: dict[nn.Module, Forward], input
         forwards[layer](inputs[layer.in_features])
 
 
-def _layers(model: Model) -> list[nn.Linear]:
-    def find() -> list[nn.Linear]:
-        return [module for module in model.hf.modules() if isinstance(module, nn.Linear) and _is_replaceable(module)]
+def _layers(model: Model) -> list[Any]:
+    def find() -> list[Any]:
+        is_ours = _is_in_words if model.quantization else _is_replaceable
+        return [module for module in model.hf.modules() if "forward" not in vars(module) and is_ours(module)]
 
     return model.derived.get("linear layers", find)
 
 
-def _is_replaceable(module: nn.Linear) -> bool:
-    if type(module) is not nn.Linear or "forward" in vars(module):  # quantized, or wrapped by accelerate
-        return False
-    weight = module.weight
-    return type(weight) is nn.Parameter and weight.device.type == "cpu" and weight.dtype == torch.float32
+def _is_replaceable(module: nn.Module) -> bool:
+    """Not if another library has quantized it."""
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and _is_float32_on_a_cpu(module.weight)
+
+
+def _is_in_words(module: nn.Module) -> bool:
+    """native.c takes its inputs two at a time."""
+    in_words = type(module) is QuantizedLinear and isinstance(module.stored, Words) and module.in_features % 2 == 0
+    return in_words and _is_float32_on_a_cpu(weight_like(module))
+
+
+def _is_float32_on_a_cpu(weight: torch.Tensor) -> bool:
+    return weight.device.type == "cpu" and weight.dtype == torch.float32

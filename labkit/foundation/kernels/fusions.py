@@ -1,6 +1,6 @@
 """Fewer calls for the same numbers. With few tokens in a pass, a call costs as much as its arithmetic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import signature
@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from labkit.foundation.kernels.routines import KERNELS, STACKING, Forward
+from labkit.foundation.kernels.native import Arena
+from labkit.foundation.kernels.routines import KERNELS, STACKING, Forward, native, plain
 from labkit.foundation.models.fingerprint import has_hooks
 from labkit.textbook.attention import TILE
 from labkit.textbook.caches.store import Grid, Pool, SlotTable, evenly_spaced
@@ -45,12 +46,15 @@ def replacements(kernel: str, model: nn.Module, layers: list[nn.Linear]) -> Repl
     config: Any = model.config
     crosses = config.is_encoder_decoder or config.model_type in ("whisper", "idefics")  # q and k differ in input
     replaceable, stacks = set(layers), {}
+    routine: Callable[..., Forward] = KERNELS.get(kernel, plain)
+    if kernel == "native":
+        routine = partial(native, arena=Arena(sum(4 * layer.in_features * layer.out_features for layer in layers)))
     for module, names in product(model.modules(), (QKV, GATE_UP)) if kernel in STACKING and not crosses else ():
         siblings: list[Any] = [getattr(module, name, None) for name in names]
         if replaceable.issuperset(siblings) and len({(s.in_features, s.bias is None) for s in siblings}) == 1:
-            stack = stacks[module] = Stack(STACKING[kernel](*siblings), [layer.out_features for layer in siblings])
+            stack = stacks[module] = Stack(routine(*siblings), [layer.out_features for layer in siblings])
             forwards |= {layer: partial(stack.share, place) for place, layer in enumerate(siblings)}
-    forwards |= {layer: KERNELS[kernel](layer) for layer in layers if layer not in forwards}
+    forwards |= {layer: routine(layer) for layer in layers if layer not in forwards}
     return Replacements(forwards, stacks)
 
 
@@ -93,7 +97,7 @@ class LlamaBlock:
         self.heads, self.key_heads = (
             p.out_features // attention.head_dim for p in (attention.q_proj, attention.k_proj)
         )
-        self.signs = packed.signs(attention.head_dim, attention.o_proj.weight)
+        self.signs = packed.signs(attention.head_dim, block.input_layernorm.weight)
 
     def __call__(self, x: torch.Tensor, *args: Any, **inputs: Any) -> torch.Tensor:
         """x [1, tokens, width]"""

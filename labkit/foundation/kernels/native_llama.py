@@ -1,4 +1,4 @@
-"""A small packed pass of a Llama as one call of native.c. Otherwise Python takes almost as long as the weights do."""
+"""A packed pass of a Llama as one call of native.c. Otherwise Python takes almost as long as the weights do."""
 
 import ctypes
 from array import array
@@ -13,12 +13,15 @@ from labkit.foundation.kernels.fusions import Replacements, llama_blocks
 from labkit.foundation.kernels.native import Matrix, library
 from labkit.foundation.models.fingerprint import has_hooks
 from labkit.foundation.models.patch import Forwards, standing_in
+from labkit.foundation.quantization.layers import weight_like
 from labkit.textbook.caches.store import Pool
-from labkit.textbook.passes import Pass
+from labkit.textbook.row import Feed
 
 LLAMAS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM")
-MOST_TOKENS = 64  # for more, torch's attention is the faster
+MOST_TOKENS = 64  # that attend one by one. For more, torch's attention is the faster
 SHORT_ROW = 128  # unless no row has more keys than this
+SHORTEST_SPAN, LONGEST_SPAN = 16, 120  # tokens of a row that attend together
+WIDEST_PANEL, WIDEST_TILE = 32, 12  # in native.c
 
 
 class LayerFields(ctypes.Structure):
@@ -31,8 +34,9 @@ class PassFields(ctypes.Structure):
     """`Pass` in native.c, which explains each field."""
 
     _fields_ = [
-        *((name, c_int64) for name in ("layers", "heads", "key_heads", "head_dim", "tokens", "longest", "sinks")),
-        *((name, c_void_p) for name in ("layer", "windows", "pools", "tables", "starts", "places")),
+        *((name, c_int64) for name in ("layers", "heads", "key_heads", "head_dim")),
+        *((name, c_int64) for name in ("tokens", "spans", "sinks", "room", "first_wanted")),
+        *((name, c_void_p) for name in ("layer", "windows", "pools", "tables", "starts", "places", "cuts")),
         *((name, c_void_p) for name in ("cos", "sin", "x", "normed", "wide", "attended", "gated")),
     ]
 
@@ -49,7 +53,7 @@ def native_pass(hf: Any, packed: Replacements, by_parts: Forwards) -> dict[nn.Mo
     blocks = llama_blocks(hf)
     products: dict[Any, Any] = packed.forwards | {owner: stack.product for owner, stack in packed.stacks.items()}
     parts = [[products.get(part) for part in (b.self_attn, b.self_attn.o_proj, b.mlp, b.mlp.down_proj)] for b in blocks]
-    if len(blocks) != hf.config.num_hidden_layers or hf.model.embed_tokens.weight.dtype != torch.float32:
+    if len(blocks) != hf.config.num_hidden_layers or weight_like(hf.model.embed_tokens).dtype != torch.float32:
         return {}
     if not all(_is_plain(block, own, packed) for block, own in zip(blocks, parts, strict=True)):
         return {}
@@ -71,8 +75,14 @@ def _sizes(block: Any, products: list[Any]) -> tuple[int, ...]:
     return block.self_attn.head_dim, *(size for matrix in products for size in (matrix.inputs, matrix.outputs))
 
 
-def _is_small(pass_: Pass) -> bool:
-    return pass_.tokens_computed <= MOST_TOKENS or all(feed.end <= SHORT_ROW for feed in pass_.feeds)
+def _span(feed: Feed, packed: Any) -> int:
+    """Under a window, each token has keys of its own."""
+    return 1 if feed.count < SHORTEST_SPAN or any(packed.layout.windows) else LONGEST_SPAN
+
+
+def _suits_c(packed: Any) -> bool:
+    singles = [feed for feed in packed.pass_.feeds if _span(feed, packed) == 1]
+    return sum(feed.count for feed in singles) <= MOST_TOKENS or all(feed.end <= SHORT_ROW for feed in singles)
 
 
 class NativeLlama:
@@ -97,7 +107,7 @@ class NativeLlama:
 
     def __call__(self, **inputs: Any) -> Any:
         packed = inputs.get("packed")
-        if packed is None or packed.pass_ is None or type(packed.pool) is not Pool or not _is_small(packed.pass_):
+        if packed is None or packed.pass_ is None or type(packed.pool) is not Pool or not _suits_c(packed):
             with standing_in(self.by_parts):
                 return self.original(**inputs)
         x = self.body.embed_tokens.forward(inputs["input_ids"])  # [1, tokens, width]
@@ -111,20 +121,25 @@ class NativeLlama:
         for number in set(self.numbers) - pool.layers.keys():
             nothing = x.new_empty(0, self.key_heads, self.head_dim)
             pool.write(number, x.new_empty(0, dtype=torch.long), nothing, nothing)
-        slots, starts, places = array("q"), array("q"), array("q")
+        slots, starts, places, cuts = array("q"), array("q"), array("q"), array("q")
         for feed, table in zip(pass_.feeds, packed.tables, strict=True):
+            cuts.extend(range(len(places), len(places) + feed.count, _span(feed, packed)))
             starts.fromlist([len(slots)] * feed.count)
             places.extend(range(feed.start, feed.end))
             slots.fromlist(table.slots[: feed.end])
-        longest = max(places) + 1
+        cuts.append(tokens)
+        # For each key: a score for each head; or, in a span, its key, its value and a score for each token of a tile.
+        per_key = self.heads + (2 * self.head_dim + WIDEST_PANEL + WIDEST_TILE if len(cuts) <= tokens else 0)
+        numbers = (max(places) + WIDEST_PANEL) * per_key
         windows = array("q", [packed.layout.windows[number] or 0 for number in self.numbers])
         pools = array("q", [tensor.data_ptr() for number in self.numbers for tensor in pool.layers[number]])
         room = [x.new_empty(tokens * width) for width in self.widths]
-        scores = x.new_empty(threads * self.heads * (longest + 8))
+        scores = x.new_empty(threads * numbers)
         fields = PassFields(
-            *(len(self.numbers), self.heads, self.key_heads, self.head_dim, tokens, longest, pass_.sinks),
+            *(len(self.numbers), self.heads, self.key_heads, self.head_dim),
+            *(tokens, len(cuts) - 1, pass_.sinks, numbers, min(packed.inputs.logit_columns, default=tokens - 1)),
             ctypes.addressof(self.layers),
-            *(each.buffer_info()[0] for each in (windows, pools, slots, starts, places)),
+            *(each.buffer_info()[0] for each in (windows, pools, slots, starts, places, cuts)),
             *(tensor.data_ptr() for tensor in (cos, sin, x, *room)),
         )
         library().llama(ctypes.addressof(fields), scores.data_ptr(), threads)  # type: ignore[union-attr]

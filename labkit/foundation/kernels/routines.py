@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from labkit.foundation.kernels.native import Matrix, library
+from labkit.foundation.kernels.native import Arena, Matrix, library
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
@@ -59,9 +59,9 @@ def fbgemm(*layers: nn.Linear) -> Forward:
     return forward
 
 
-def native(*layers: nn.Linear, rounded: bool = False) -> Forward:
+def native(*layers: nn.Linear, arena: Arena | None = None) -> Forward:
     """Our own product, in native.c. It takes its inputs two at a time."""
-    return stacked(*layers) if layers[0].in_features % 2 else Matrix(*layers, rounded=rounded)
+    return stacked(*layers) if layers[0].in_features % 2 else Matrix(*layers, arena=arena)
 
 
 def fits_16_bits(weight: torch.Tensor) -> bool:
@@ -78,10 +78,8 @@ def _joined(layers: tuple[nn.Linear, ...]) -> tuple[torch.Tensor, torch.Tensor |
 
 
 # These take several layers that read the same input, and keep their own copy of the weights.
-STACKING: dict[str, Callable[..., Forward]] = {"stacked": stacked, "onednn": onednn, "fbgemm": fbgemm}
+STACKING: dict[str, Callable[..., Forward]] = {"stacked": stacked, "onednn": onednn, "fbgemm": fbgemm, "native": native}
 HALVING = frozenset({"fbgemm", "native"})  # they store a weight in 16 bits, where that loses nothing
-ROUNDED = "8-bit native"  # lossy, so only ever for a draft
-STACKING |= {"native": native, ROUNDED: partial(native, rounded=True)}
 KERNELS: dict[str, Callable[[nn.Linear], Forward]] = {"torch": plain, "transposed": transposed, **STACKING}
 
 
@@ -89,7 +87,6 @@ def available() -> list[str]:
     present = {
         "onednn": torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight"),
         "native": not isinstance(library(), str),
-        ROUNDED: False,
         # torch calls its engine "x86" on some ARM machines too.
         "fbgemm": platform.machine().lower() in ("x86_64", "amd64")
         and torch.backends.quantized.engine in ("x86", "fbgemm")

@@ -168,7 +168,9 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     """Whether it runs code of its owner's."""
     everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    stock = type(module).forward.__module__.startswith(("transformers.", "torch.nn."))
+    stock = type(module).forward.__module__.startswith(
+        ("transformers.", "torch.nn.", "labkit.foundation.quantization.")
+    )
     # transformers leaves hooks of its own behind, which only record, once it has been asked for hidden states.
     hooks = [hook for hook in module._forward_hooks.values() if getattr(hook, "__module__", "") != RECORDERS]
     return bool(everywhere or hooks or module._forward_pre_hooks or "forward" in vars(module)) or not stock

@@ -14,6 +14,7 @@ from transformers.utils import is_flash_attn_2_available
 from labkit.errors import LabkitError
 from labkit.foundation.models import traits
 from labkit.foundation.models.fingerprint import Derived
+from labkit.foundation.quantization.layers import Rounding, quantized_layers, weight_like
 from labkit.textbook.detokenizer import UNFINISHED
 from labkit.textbook.device import is_ampere
 
@@ -43,12 +44,22 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        device = self.hf.get_input_embeddings().weight.device
+        device = weight_like(self.hf.get_input_embeddings()).device
         return torch.device("cpu") if device.type == "meta" else device  # accelerate has offloaded it
 
     @property
     def dtype(self) -> torch.dtype:
         return self.hf.dtype
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of its parameters as they are stored, with the scales of quantized ones."""
+        return sum(weight.nbytes for weight in self.hf.parameters())
+
+    @property
+    def quantization(self) -> Rounding | None:
+        """The `bits` and `group_size` of `labkit.quantize`, if that made it."""
+        return next((layer.rounding for layer in quantized_layers(self.hf)), None)
 
     @property
     def attention(self) -> str:
@@ -77,12 +88,12 @@ class Model:
     @property
     def vocabulary_size(self) -> int:
         embeddings = self.hf.get_input_embeddings()  # Idefics keeps its added tokens in a second table
-        return embeddings.weight.shape[0] + getattr(embeddings, "num_additional_embeddings", 0)
+        return len(weight_like(embeddings)) + getattr(embeddings, "num_additional_embeddings", 0)
 
     @property
     def logits_size(self) -> int:
         head = self.hf.get_output_embeddings()
-        return head.weight.shape[0] + getattr(head, "out_additional_features", 0)
+        return len(weight_like(head)) + getattr(head, "out_additional_features", 0)
 
     @property
     def image_token_id(self) -> int | None:
@@ -137,7 +148,8 @@ class Model:
         return self.derived.get("unknown lengths", find)
 
     def __repr__(self) -> str:
-        return f"Model({self.name}, {self.device.type}, {str(self.dtype).removeprefix('torch.')})"
+        facts = [self.name, self.device.type, str(self.dtype).removeprefix("torch."), self.quantization]
+        return f"Model({', '.join(str(fact) for fact in facts if fact)})"
 
 
 def can_flash(device: torch.device, dtype: torch.dtype) -> bool:

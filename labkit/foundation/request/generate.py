@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from labkit.errors import LabkitError
+from labkit.foundation.kernels.choice import stored_bytes
 from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model, spell
 from labkit.foundation.options import Options, parse, takes_options
@@ -18,6 +19,7 @@ from labkit.foundation.request.reuse import noticing_edits
 from labkit.foundation.results import environment
 from labkit.foundation.results.run import Run
 from labkit.foundation.results.trace import Trace
+from labkit.foundation.timing import Outcome
 from labkit.textbook.beams import BeamEngine
 from labkit.textbook.constraints import MatcherFailed
 from labkit.textbook.detokenizer import Detokenizer
@@ -43,10 +45,18 @@ def make_engine(job: Job) -> Engine:
 
 
 def run_job(model: Model, prompts: Any, options: Options, make_engine: Callable[[Job], Engine]) -> Run:
+    def work() -> Run:
+        job = make_job(model, prompts, options)
+        return _run(job, make_engine(job))
+
+    return guarded(work)
+
+
+def guarded(work: Callable[[], Outcome]) -> Outcome:
+    """Do the engine's work, and name the failures that a caller can avoid."""
     try:
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            job = make_job(model, prompts, options)
-            return _run(job, make_engine(job))
+            return work()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
@@ -120,6 +130,8 @@ def _describe_model(job: Job) -> dict[str, Any]:
     facts: dict[str, Any] = {"model": model.name, "dtype": str(model.dtype).removeprefix("torch.")}
     takes_positions = {"position_ids", "decoder_position_ids"} & model.arguments.keys() and not job.plan.backend.bare
     facts["keeps_keys"] = not model.is_recurrent or bool(traits.key_windows(model.config))
+    facts |= {"weight_bytes": stored_bytes(model, job.plan.backend.kernels)}
+    facts |= {"quantization": str(model.quantization)} if model.quantization else {}
     return facts | {"attention": model.attention, "takes_positions": bool(takes_positions)}
 
 

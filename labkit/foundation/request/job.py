@@ -11,11 +11,13 @@ from transformers import PrefixConstrainedLogitsProcessor
 
 from labkit.errors import LabkitError
 from labkit.foundation.inputs.adapter import InputAdapter, Prompt, as_list
-from labkit.foundation.kernels.choice import rounded
+from labkit.foundation.kernels.choice import NATIVE
+from labkit.foundation.kernels.native_llama import LLAMAS
 from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.recurrent import goes_on_singly
 from labkit.foundation.options import MODELS_OWN, Options
+from labkit.foundation.quantization.convert import quantize
 from labkit.foundation.request import generation_config, refusals, remarks
 from labkit.foundation.request.backend import Backend, adapter_for
 from labkit.foundation.request.exactness import MaxLengths, choose_backend, takes_pads
@@ -102,13 +104,19 @@ def make_job(model: Model, prompts: Any, asked: Options) -> Job:
     plan = make_plan(live, options, backends[0], given, notes)
     notes += remarks.notes(adapter, asked, plan.backend)
     draft_backend = backends[1] if len(backends) > 1 else None
-    # Other guesses would give a sampled row other samples.
-    may_round = options.kernel == "auto" and not any(row.temperature for row in live)
-    if draft_backend and may_round and (kernels := rounded(models[1], draft_backend.kernels)) != draft_backend.kernels:
-        draft_backend = replace(draft_backend, kernels=kernels)
+    if draft_backend and _may_round(models[1], draft_backend, options, live):
+        small = models[1].derived.get("8-bit draft", lambda: quantize(models[1], 8, "channel"))
+        options, draft_backend = replace(options, draft=small), replace(draft_backend, kernels=NATIVE)
         notes.append("The draft's weights are rounded to 8 bits. That can change its guesses, but not the answer.")
     lossy = list(remarks.lossy(adapter, options))
     return Job(adapter, options, read, rows, plan, draft_backend, notes, lossy, constraints)
+
+
+def _may_round(draft: Model, backend: Backend, options: Options, rows: list[Row]) -> bool:
+    """Where that is faster. Not under sampling, where other guesses would give a row other samples."""
+    is_stock = type(draft.hf).__name__ in LLAMAS and not (draft.quantization or draft.derived.fingerprint.blind_spot)
+    is_greedy = not any(row.temperature for row in rows)
+    return is_stock and is_greedy and options.kernel == "auto" and "native" in backend.kernels
 
 
 def _needs_chunks(rows: list[Row], options: Options, backends: list[Backend]) -> bool:

@@ -16,6 +16,7 @@ from labkit.foundation.gpu.graphs import GraphRunner
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.runner import TransformersRunner
 from labkit.foundation.options import Options
+from labkit.foundation.quantization.layers import weight_count
 from labkit.foundation.request.backend import Backend, make_runner, make_store
 from labkit.foundation.request.generation_config import penalises_by_row
 from labkit.foundation.request.job import Job
@@ -30,8 +31,9 @@ from labkit.textbook.preemption import PreemptingScheduler
 from labkit.textbook.row import Processor, Row, SamplePoint
 from labkit.textbook.sampling import DRAWN_SEEDS, Sampler
 from labkit.textbook.scheduler import Scheduler
-from labkit.textbook.speculation.adaptive import Adaptive, ConfidentDrafter, ConfidentLookup
+from labkit.textbook.speculation.adaptive import Adaptive
 from labkit.textbook.speculation.check import DraftSampler, SpeculativeSampler
+from labkit.textbook.speculation.confident import ConfidentDrafter, ConfidentLookup
 from labkit.textbook.speculation.draft_lengths import ByRule, DraftLengths, heuristic
 from labkit.textbook.speculation.drafters import Drafter, FunctionDrafter, Lookup, ModelDrafter
 
@@ -154,7 +156,7 @@ def _checked(function: Callable[..., Any], vocabulary: int) -> Callable[[list[in
 
 
 def _decoder_size(model: Model) -> int:
-    return (model.hf.get_decoder() if model.hf.config.is_encoder_decoder else model.hf).num_parameters()
+    return weight_count(model.hf.get_decoder() if model.hf.config.is_encoder_decoder else model.hf)
 
 
 class Callbacks(Listener):

@@ -5,8 +5,12 @@ from collections.abc import Iterator
 import torch
 
 from labkit.foundation.inputs.adapter import InputAdapter
+from labkit.foundation.kernels.choice import can_run
 from labkit.foundation.models.fingerprint import rounds_products
+from labkit.foundation.models.model import Model
 from labkit.foundation.options import Options
+from labkit.foundation.quantization.layers import full_size, listed, quantized_layers
+from labkit.foundation.quantization.storage import Words
 from labkit.foundation.request.backend import Backend
 from labkit.foundation.request.generation_config import left_out
 
@@ -20,6 +24,8 @@ def lossy_options(options: Options) -> Iterator[str]:
 
 def lossy(adapter: InputAdapter, options: Options) -> Iterator[str]:
     model = adapter.model
+    if model.quantization:
+        yield f"the weights are rounded to {model.quantization}"
     yield from lossy_options(options)
     if unfollowed := left_out(adapter, options)[1]:
         yield f"the checkpoint's generation config sets {', '.join(unfollowed)}, which labkit cannot follow"
@@ -39,9 +45,21 @@ def notes(adapter: InputAdapter, options: Options, backend: Backend) -> Iterator
         yield "cuda_graphs needs the packed layout, so it does nothing."
     elif options.cuda_graphs and model.device.type != "cuda":
         yield "Only CUDA can replay a graph. Here the fixed decode step runs call by call."
+    if model.quantization:
+        yield from _quantized(model, backend)
     yield from idle_options(options)
     if choices := left_out(adapter, options)[0]:
         yield f"The checkpoint's generation config sets {', '.join(choices)}; labkit leaves that choice to you."
+
+
+def _quantized(model: Model, backend: Backend) -> Iterator[str]:
+    if sizes := full_size(model.hf):
+        yield f"These weights are not quantized: {listed(sizes)}."
+    restored = [isinstance(layer.stored, Words) for layer in quantized_layers(model.hf)]
+    if "native" not in backend.kernels and sum(restored) > len(restored) / 2:
+        yield "No low-bit product runs here, so each pass restores the weights. That saves memory, and costs time."
+        if model.device.type == "cpu" and not can_run(model, "native") and model.dtype != torch.bfloat16:
+            yield "On a CPU, torch has fast products in 8 and 4 bits for a model that is loaded with dtype='bfloat16'."
 
 
 def idle_options(options: Options) -> Iterator[str]:

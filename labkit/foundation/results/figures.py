@@ -27,6 +27,7 @@ def of_run(run: Any) -> dict[str, Any]:
         "target_passes": len(run.trace.of("target")),
         "largest_pass": max((pass_.tokens_computed for pass_ in run.trace), default=0),
         **{name: getattr(run.trace, name) for name in (*COUNTS, "recomputed_tokens", "peak_rows", "peak_cache_bytes")},
+        **{name: run.environment.get(name) for name in ("weight_bytes", "quantization")},
         "lossy": bool(run.lossy),
         "estimated": run.estimated,
         **{name: _hashable(value) for name, value in run.settings.items()},

@@ -7,5 +7,6 @@ for:
     draft_lengths.py   how many tokens to guess
     adaptive.py        the same, from the measured time of the passes
     drafters.py        the guesses
+    confident.py       guesses for adaptive.py, each with its chance
     check.py           the rule that keeps or replaces a guess, when tokens are sampled
 """

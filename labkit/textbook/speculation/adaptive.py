@@ -2,23 +2,18 @@
 
 If each guess is right with chance a, the k-th is used with chance a ** k. Its cost is the time that
 it adds to the round, counted in the tokens that this time would have given anyway. Both are
-measured as the run goes.
+measured as the run goes. The drafters in confident.py know more than the average chance.
 """
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from statistics import fmean, median
 
-import torch
-
-from labkit.textbook.device import read_back
 from labkit.textbook.passes import Pass
-from labkit.textbook.prefix_tree import common_length
-from labkit.textbook.row import Row, SamplePoint
+from labkit.textbook.row import Row
 from labkit.textbook.speculation.draft_lengths import DraftLengths
-from labkit.textbook.speculation.drafters import Lookup, ModelDrafter
 
 RECENT = 32  # rounds that the measurements reach back
 KEPT = 1 - 1 / RECENT  # what is left of a sum after one more round
@@ -49,7 +44,9 @@ class Adaptive(DraftLengths):
         self.draft_size = draft_size  # the draft model's weights over the target's, or 0
         self.waiting = waiting  # the scheduler's queue
         self.drafter_decides = False  # it knows each guess's chance, and stops by `costs`
+        self.drafter_stops = False  # it knows that only once it has guessed
         self.costs: dict[Row, float] = {}  # of a guess in the coming round, in tokens
+        self.entry = 0.0  # and of guessing at all
         self.acceptance: dict[int, Acceptance] = defaultdict(Acceptance)  # by row
         self.checks: deque[tuple[int, float]] = deque(maxlen=RECENT)  # (tokens fed, seconds)
         self.prefill = (0, 0.0)  # the same, of the largest prefill
@@ -59,30 +56,37 @@ class Adaptive(DraftLengths):
     def choose(self, rows: list[Row]) -> list[int]:
         if not self.checks or not rows:
             return [0] * len(rows)  # one plain round, as the yardstick
-        checking = self.seconds_to_check_a_token()
+        self.costs, checking = {}, self.seconds_to_check_a_token()
         guess_seconds = checking + self.seconds_to_draft() / len(rows)
-        token_seconds = self.seconds_to_gain_a_token(len(rows))
-        # A right guess saves its own arithmetic, and the row's share of a later pass.
-        pass_seconds = max(token_seconds - checking, 0)
-        self.costs = {
-            row: guess_seconds / (checking + share * pass_seconds)
-            for row, share in self.shares(rows).items()
-        }
-        if self.drafter_decides:
-            return [self.tokens] * len(rows)
-        return [self.length(row, token_seconds) for row in rows]
+        plain = self.seconds_to_decode_a_token(len(rows))
+        recent = min(self.seconds / max(self.gained, 1), plain)  # unless wasted drafts slowed it
+        widening = self.seconds_to_widen() if len(rows) == 1 else 0.0
+        lengths = []
+        for row, share in self.shares(rows).items():
+            # A right guess saves its own arithmetic, and the row's share of a later pass.
+            saved, plainly = (checking + share * max(s - checking, 0) for s in (recent, plain))
+            self.costs[row], self.entry = guess_seconds / saved, widening / saved
+            pays = self.drafter_decides or self.pays(row, guess_seconds, widening, plainly)
+            lengths.append(self.length(row) if pays else 0)
+        return lengths
 
-    def length(self, row: Row, token_seconds: float) -> int:
-        chance, cost = self.acceptance[row.index].chance, self.costs[row]
+    def length(self, row: Row) -> int:
+        if self.drafter_decides or self.drafter_stops:
+            return self.tokens
+        chance = self.acceptance[row.index].chance
+        return max(sum(chance**k > self.costs[row] for k in range(1, self.tokens + 1)), 1)
+
+    def pays(self, row: Row, guess_seconds: float, widening: float, saved: float) -> bool:
+        chance, cost = self.acceptance[row.index].chance, guess_seconds / saved
         worth = [chance**k for k in range(1, self.tokens + 1) if chance**k > cost]
+        profit = sum(worth) - cost * len(worth) - widening / saved
         unread = len(row.tokens) - row.slot_table.draft_cached
         if not self.draft_size or unread <= 2 * self.tokens:
-            return len(worth)
+            return profit > 0
         # A draft model must first read the text, which a short reply never repays.
-        reading = unread * self.draft_size * self.seconds_to_prefill_a_token() / token_seconds
+        reading = unread * self.draft_size * self.seconds_to_prefill_a_token() / saved
         rounds_left = expected_tokens_left(row) / (1 + sum(worth))
-        profit = sum(worth) - cost * len(worth)
-        return len(worth) if profit * rounds_left > reading else 0
+        return profit * rounds_left > reading
 
     def shares(self, rows: list[Row]) -> dict[Row, float]:
         """1 on average. Passes end with the last row, so hurrying one that is ahead saves few."""
@@ -104,28 +108,48 @@ class Adaptive(DraftLengths):
             self.prefill = max(self.prefill, (check.tokens_computed, check.seconds))
             return
         self.checks.append((check.tokens_computed, check.seconds))
-        # A wider pass of the draft is reading a text, which happens only once.
-        drafts = [each.seconds for each in passes if each.model == "draft" and each.width <= 2]
-        self.draft_seconds += drafts
+        drafts = [each for each in passes if each.model == "draft" and not is_reading(each)]
+        drafting = sum(each.seconds for each in drafts)
+        if drafts:
+            self.draft_seconds.append(drafting / max(len(feed.draft) or 1 for feed in check.feeds))
         self.gained = KEPT * self.gained + sum(feed.gained for feed in check.feeds)
-        self.seconds = KEPT * self.seconds + check.seconds + sum(drafts)
+        self.seconds = KEPT * self.seconds + check.seconds + drafting
 
-    def seconds_to_gain_a_token(self, rows: int) -> float:
-        """At the recent rate, or that of plain decoding if wasted drafts have made it slower."""
+    def seconds_to_decode_a_token(self, rows: int) -> float:
+        """Without drafts."""
         tokens, seconds = map(fmean, zip(*self.checks, strict=True))
         plain_pass = seconds - (tokens - rows) * self.seconds_to_check_a_token()
-        recent = self.seconds / max(self.gained, 1)
-        return min(recent, max(plain_pass / rows, seconds / tokens))
+        if rows == 1 and (singles := self.singles()):
+            plain_pass = fmean(singles)
+        return max(plain_pass / rows, seconds / tokens)
+
+    def singles(self) -> list[float]:
+        """A pass of one token has a routine of its own, so it says little about the others."""
+        return [seconds for tokens, seconds in self.checks if tokens == 1]
+
+    def wide_checks(self) -> Sequence[tuple[int, float]]:
+        return [check for check in self.checks if check[0] > 1] or self.checks
+
+    def seconds_to_widen(self) -> float:
+        """How far a pass of one token lies below the line through the wider ones."""
+        wide, singles = self.wide_checks(), self.singles()
+        tokens, seconds = map(fmean, zip(*wide, strict=True))
+        on_the_line = seconds - (tokens - 1) * self.seconds_to_check_a_token()
+        sureness = len(wide) / (len(wide) + 1)  # one slow pass may be chance
+        return sureness * max(on_the_line - fmean(singles), 0) if singles else 0.0
 
     def seconds_to_check_a_token(self) -> float:
         """The slope of a line through the recent checks. Until they differ, the prefill's."""
-        tokens, seconds = map(fmean, zip(*self.checks, strict=True))
-        spread = sum((count - tokens) ** 2 for count, _ in self.checks)
-        together = sum((count - tokens) * (time - seconds) for count, time in self.checks)
+        checks = self.wide_checks()
+        tokens, seconds = map(fmean, zip(*checks, strict=True))
+        spread = sum((count - tokens) ** 2 for count, _ in checks)
+        together = sum((count - tokens) * (time - seconds) for count, time in checks)
         arithmetic = self.seconds_to_prefill_a_token()
         # In a small pass, up to half of a token's arithmetic hides behind the reading of weights.
         expected = arithmetic * min((1 + tokens * arithmetic / seconds) / 2, 1)
         slope = (together + RECENT * expected) / (spread + RECENT)
+        if tokens > 1 and (singles := self.singles()):
+            slope = min(slope, (seconds - fmean(singles)) / (tokens - 1))
         return max(slope, seconds / tokens / RECENT)  # noise can make it look free
 
     def seconds_to_prefill_a_token(self) -> float:
@@ -134,81 +158,18 @@ class Adaptive(DraftLengths):
         return max(seconds - least, 0) / max(tokens - few, RECENT)
 
     def seconds_to_draft(self) -> float:
-        """Of one pass of the draft model. Until one is measured, it is judged by its size."""
+        """Of one guess for each row. Until that is measured, the draft is judged by its size."""
         if self.draft_seconds:
             return median(self.draft_seconds)
         return self.draft_size * median(seconds for _, seconds in self.checks)
+
+
+def is_reading(pass_: Pass) -> bool:
+    """Whether the draft model is catching up on a text, which happens only once."""
+    return any(feed.count > feed.logits + 1 for feed in pass_.feeds)
 
 
 def expected_tokens_left(row: Row) -> float:
     """A long reply tends to go on for as long again, though seldom right up to its limit."""
     room = row.limit - len(row.output)
     return max(min(room, USUAL_REPLY), len(row.output) * room / row.limit)
-
-
-class ConfidentLookup(Lookup):
-    """The longer a match, the likelier it goes on. So a short one gets a short draft, or none."""
-
-    NGRAMS = (*Lookup.NGRAMS, 1)
-    LONGEST = 12  # longer matches count as this long
-
-    def __init__(self, schedule: Adaptive) -> None:
-        super().__init__()
-        self.schedule, schedule.drafter_decides = schedule, True
-        self.by_match = [Acceptance(prior=n / (n + 3)) for n in range(self.LONGEST + 1)]
-        self.last: dict[Row, tuple[int, int, list[int]]] = {}  # its length, match and guesses
-
-    def propose(self, rows: list[Row]) -> None:
-        for row in rows:
-            self.learn(row)
-            if (start := self.find(row)) is None:
-                continue
-            earlier = row.tokens[max(start - self.LONGEST, 0) : start]
-            matched = common_length(earlier[::-1], row.tokens[-self.LONGEST :][::-1])
-            guesses, chance = self.copy(row, start), 1.0
-            self.last[row] = len(row.tokens), matched, guesses
-            for length, token in enumerate(guesses, start=matched):
-                chance *= self.by_match[min(length, self.LONGEST)].chance
-                if chance <= self.schedule.costs[row]:
-                    break
-                row.draft.append(token)
-
-    def learn(self, row: Row) -> None:
-        """The text shows how good the last guesses were, even those that were not checked."""
-        known, matched, guesses = self.last.pop(row, (0, 0, []))
-        pairs = zip(guesses, row.tokens[known:], strict=False)
-        for length, (guess, token) in enumerate(pairs, start=matched):
-            self.by_match[min(length, self.LONGEST)].add(guess == token, 1)
-            if guess != token:
-                break
-
-    def forget(self, row: Row) -> None:
-        super().forget(row)
-        self.last.pop(row, None)
-
-
-@dataclass(eq=False)
-class ConfidentDrafter(ModelDrafter):
-    """A draft model that is unsure of a guess is often wrong, and later ones are wasted."""
-
-    schedule: Adaptive
-
-    def propose(self, rows: list[Row]) -> None:
-        self.chances = dict.fromkeys(rows, 1.0)  # that all of a row's guesses so far are right
-        for row in rows:  # while it is sure, it may go on for longer than the average says
-            room = row.limit - len(row.output) - 1
-            row.draft_length = min(2 * row.draft_length, self.schedule.tokens, room)
-        super().propose(rows)
-
-    def guess(self, points: list[SamplePoint], logits: torch.Tensor) -> list[int]:
-        if not points:
-            return []
-        top_probabilities = logits.float().softmax(-1).amax(-1)  # [points]
-        guesses = read_back(self.choose(points, logits), top_probabilities)
-        for (row, drafted), (_, sureness) in zip(points, guesses, strict=True):
-            # The likeliest token is accepted more often than its probability says.
-            self.chances[row] *= math.sqrt(sureness)
-            next_chance = self.chances[row] * self.schedule.acceptance[row.index].chance
-            if next_chance <= self.schedule.costs[row]:
-                row.draft_length = drafted + 1
-        return [token for token, _ in guesses]

@@ -33,10 +33,16 @@ class FunctionDrafter(Drafter):
             row.draft = self.function(row.tokens.copy(), row.draft_length)[: row.draft_length]
 
 
+def copy_from(tokens: list[int], start: int, count: int) -> list[int]:
+    """A match near the end is a loop, which goes round again."""
+    copied = tokens[start : start + count]
+    return [copied[i % len(copied)] for i in range(count)]
+
+
 class Lookup(Drafter):
     """Find the row's last few tokens earlier in its text, and guess that the same follows."""
 
-    NGRAMS: tuple[int, ...] = (6, 4, 3, 2)  # a longer match is a better guide
+    NGRAMS = (6, 4, 3, 2)  # a longer match is a better guide
 
     def __init__(self) -> None:
         self.follows: dict[Row, dict[tuple[int, ...], int]] = {}  # n-gram -> where it last went on
@@ -45,18 +51,13 @@ class Lookup(Drafter):
     def propose(self, rows: list[Row]) -> None:
         for row in rows:
             if (start := self.find(row)) is not None:
-                row.draft = self.copy(row, start)
+                row.draft = copy_from(row.tokens, start, row.draft_length)
 
     def find(self, row: Row) -> int | None:
         """Where the longest match went on."""
         follows = self.index(row)
         endings = (tuple(row.tokens[-size:]) for size in self.NGRAMS)
         return next((follows[ending] for ending in endings if ending in follows), None)
-
-    def copy(self, row: Row, start: int) -> list[int]:
-        """A match near the end is a loop, which goes round again."""
-        copied = row.tokens[start : start + row.draft_length]
-        return [copied[i % len(copied)] for i in range(row.draft_length)]
 
     def index(self, row: Row) -> dict[tuple[int, ...], int]:
         follows = self.follows.setdefault(row, {})

@@ -1,4 +1,4 @@
-"""Attention and CUDA graphs, with the limits that they have on a card."""
+"""Attention, 4-bit products and CUDA graphs, with the limits that they have on a card."""
 
 from contextlib import contextmanager
 from itertools import pairwise
@@ -57,6 +57,28 @@ def flash_attention(gpu, query, key, value, starts, key_starts, longest, longest
         attended = F.scaled_dot_product_attention(*row, visible, scale=more.get("scale"), enable_gqa=True)
         output[a:b] = attended[0].transpose(0, 1)
     return output, torch.zeros(query.shape[1], len(query)), torch.zeros(2), torch.zeros(0), torch.zeros(0)
+
+
+def to_int4_tiles(gpu, pairs, inner_tiles):
+    """aten::_convert_weight_to_int4pack. A card's order of the levels is its own, so here they are just reversed."""
+    if gpu.card.kind == "cuda" and not gpu.card.is_ampere:
+        raise RuntimeError("_convert_weight_to_int4pack_cuda is not available for this GPU")
+    assert pairs.dtype == torch.uint8 and pairs.is_contiguous() and inner_tiles in (2, 4, 8)
+    assert 2 * pairs.shape[1] % (16 * inner_tiles) == 0
+    if len(pairs) % 8:
+        raise RuntimeError("expect N to be dividable by 8")
+    return pairs.flip(0, 1).view(torch.int32).view(len(pairs) // 8, -1, 32, inner_tiles // 2)
+
+
+def int4_product(gpu, x, tiles, group_size, ranges):
+    """aten::_weight_int4pack_mm. A byte's upper half is the earlier input, and level 8 stands for the offset."""
+    assert x.dtype == ranges.dtype and (x.dtype == torch.bfloat16 or gpu.card.kind == "mps")
+    assert x.ndim == 2 and x.is_contiguous() and ranges.is_contiguous() and group_size in (32, 64, 128, 256)
+    gpu.counts["4-bit products"] += 1
+    pairs = tiles.view(8 * len(tiles), -1).view(torch.uint8).flip(0, 1)
+    levels = torch.stack([pairs >> 4, pairs & 15], -1).view(len(pairs), -1, group_size).float() - 8
+    scales, offsets = ranges.float().transpose(0, 1).split(1, -1)
+    return F.linear(x.float(), (levels * scales + offsets).flatten(1)).to(x.dtype)
 
 
 class Graph(TorchDispatchMode):

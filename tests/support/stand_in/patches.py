@@ -43,6 +43,8 @@ def stand_in(card, monkeypatch=None):
             for name, function in cuda_functions(gpu).items():
                 patch.setattr(torch.cuda, name, function)
             aten.impl("_flash_attention_forward", partial(kernels.flash_attention, gpu), "CPU")
+        aten.impl("_convert_weight_to_int4pack", partial(kernels.to_int4_tiles, gpu), "CPU")
+        aten.impl("_weight_int4pack_mm", partial(kernels.int4_product, gpu), "CPU")
         forget_devices()
         try:
             with Placement(gpu):

@@ -1,0 +1,1 @@
+"""Quantized weights: how they lie in memory, the layers that hold them, and `labkit.quantize`."""
