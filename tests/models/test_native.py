@@ -61,13 +61,15 @@ def test_every_shape_of_tile_and_inputs_that_take_several_rounds(bits):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these flags are x86's")
-def test_the_code_for_intel_without_avx512_gives_the_same_tokens(monkeypatch, tmp_path):
+@pytest.mark.parametrize("flags", [("-mno-sse4a",), ("-mno-sse4a", "-mno-avx512f"), ("-msse4a", "-mno-avx512f")])
+def test_the_code_for_other_processors_gives_the_same_tokens(monkeypatch, tmp_path, flags):
     monkeypatch.setenv("LABKIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(native, "FLAGS", (*native.FLAGS, "-O1", "-mno-avx512f", "-mno-sse4a"))
+    monkeypatch.setattr(native, "FLAGS", (*native.FLAGS, "-O1", *flags))
     library.cache_clear()
     try:
-        model = labkit.Model(build("llama", intermediate_size=256).bfloat16().float())
-        assert library().panel_size() == 16
+        for bits in (4, 16, 32):
+            test_every_shape_of_tile_and_inputs_that_take_several_rounds(bits)
+        model = labkit.Model(build("llama", intermediate_size=264).bfloat16().float())
         for each in (model, labkit.quantize(model, 4), labkit.quantize(model, 8)):
             run = labkit.generate(each, [ids(30), ids(3)], max_new_tokens=[2, 6], kernel="native")
             assert run.token_ids == [alone(each.hf, ids(30), 2), alone(each.hf, ids(3), 6)]

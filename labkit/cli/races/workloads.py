@@ -127,8 +127,7 @@ def code_edit(inputs: Inputs) -> list[Race]:
         Contender("generate(), lookup", lookups),
     ]
     by_model = [
-        entries.drafting("labkit, draft model", draft),
-        entries.labkit("labkit, draft model (adaptive, the default)", draft=draft),
+        entries.labkit("labkit, draft model", draft=draft),
         entries.drafting("labkit, draft model, kernel='torch'", draft, kernel="torch"),
         entries.labkit("labkit, no draft"),
         entries.batched((1,)),

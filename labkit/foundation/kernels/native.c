@@ -10,7 +10,7 @@
 
 #ifdef __AVX512F__
 #define LANES 16
-#define TILE 12  // panels times tokens that are computed together: their sums and the weights fill the registers
+#define TILE 10  // panels times tokens that are computed together: their sums and the weights fill the registers
 #else
 #define LANES 8
 #define TILE 5
@@ -24,11 +24,12 @@
 #define NEAR 768
 #define KEEP 3
 #endif
-#define FAR 16384          // NEAR for quantized weights, whose scales are read out of turn
-#define PANEL (2 * LANES)  // outputs that lie together
-#define BLOCK 150000       // inputs that stay in the processor's cache while the weights go by
-#define DEPTH 1024         // the inputs of a quantized panel that are restored at a time
+#define FAR 16384           // NEAR for quantized weights, whose scales are read out of turn
+#define PANEL (2 * LANES)   // outputs that lie together
+#define BLOCK 300000        // inputs that stay in the processor's caches while the weights go by
+#define DEPTH 1024          // the inputs of a quantized panel that are restored at a time
 #define FEW (TILE * 2 / 3)  // up to so many tokens, they are restored in registers instead
+#define MANY 48             // tokens from which the arithmetic takes far longer than the reading
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define ROUND_UP(a, b) (((a) + (b) - 1) / (b) * (b))
@@ -107,7 +108,8 @@ INLINE void plain_tile(const Matrix *m, const Tile *tile, const int panels, cons
 #pragma GCC unroll 3
         for (int p = 0; p < panels; p++) {
             const words *w = (const words *)(tile->weights + p * gap);
-            fetch(ahead + p * gap, PANEL * bits / 4, 2 * tokens <= TILE);
+            fetch(ahead + p * gap, 64, 2 * tokens <= TILE);
+            if (stride > 64) fetch(ahead + p * gap + 64, PANEL * bits / 4 - 64, 2 * tokens <= TILE);
 #pragma GCC unroll 2
             for (int odd = 0; odd < 2; odd++) {
                 floats a, b;
@@ -194,15 +196,16 @@ INLINE void restore(const Matrix *m, const Tile *tile, floats *numbers, const in
     }
 }
 
-#define CASE(panels, tokens, bits)                                                             \
-    case (bits * 16 + tokens) * 8 + panels:                                                    \
-        if (bits < 16 && tokens <= FEW) quantized_tile(m, tile, tokens, bits);                 \
-        if (bits >= 16 && panels <= STREAMS && panels * (tokens) <= TILE) plain_tile(m, tile, panels, tokens, bits); \
+#define CASE(panels, tokens, bits)                                             \
+    case (bits * 16 + tokens) * 8 + panels:                                    \
+        if (bits < 16 && tokens <= FEW) quantized_tile(m, tile, tokens, bits); \
+        if (bits >= 16 && panels <= STREAMS && panels * (tokens) <= TILE)      \
+            plain_tile(m, tile, panels, tokens, bits);                         \
         break;
 #define FOUR(panels, after, bits) \
     CASE(panels, after + 1, bits) CASE(panels, after + 2, bits) CASE(panels, after + 3, bits) CASE(panels, after + 4, bits)
 #define EIGHT(bits) FOUR(1, 0, bits) FOUR(1, 4, bits)
-#define CASES(bits) EIGHT(bits) FOUR(1, 8, bits) FOUR(3, 0, bits) CASE(2, 2, bits) CASE(2, 5, bits) CASE(2, 6, bits)
+#define CASES(bits) EIGHT(bits) FOUR(1, 8, bits) FOUR(3, 0, bits) CASE(2, 2, bits) CASE(2, 4, bits) CASE(2, 5, bits)
 
 // Each case is compiled on its own, with its sums in registers.
 static void any_tile(const Matrix *m, const Tile *tile, int64_t panels, int64_t tokens, int64_t bits) {
@@ -231,27 +234,37 @@ static void many_tiles(const Matrix *m, Tile tile, int64_t tokens) {
     }
 }
 
+// No stream has to be kept going here, so a thread that is ahead can take more of the work.
+static void multiply_many(const Matrix *m, const float *x, float *y, int64_t tokens, int add) {
+    const int64_t panels = (m->outputs + PANEL - 1) / PANEL, tiles = (tokens + TILE - 1) / TILE;
+    const int64_t blocks = MIN(tokens * m->inputs / BLOCK + 1, tiles);
+#pragma omp for schedule(guided)
+    for (int64_t task = 0; task < blocks * panels; task++) {
+        const int64_t n = task / panels, p = task % panels, t = tiles * n / blocks * TILE;
+        const Tile tile = {.weights = m->weights + p * m->panel_bytes, .first = p * PANEL, .inputs = m->inputs,
+                           .x = x + t * m->inputs, .y = y + t * m->outputs, .add = add};
+        many_tiles(m, tile, MIN(tiles * (n + 1) / blocks * TILE, tokens) - t);
+    }
+}
+
 // y [tokens, outputs] = x [tokens, inputs] times the matrix, or y += that. Every thread of the team calls it.
 static void multiply(const Matrix *m, const float *x, float *y, int64_t tokens, int add) {
+    if (tokens > MANY) return multiply_many(m, x, y, tokens, add);
     const int64_t all = (m->outputs + PANEL - 1) / PANEL, me = omp_get_thread_num(), team = omp_get_num_threads();
     const int64_t begin = all * me / team, end = all * (me + 1) / team;  // this thread's panels
     const int64_t streams = m->group ? 1 : MIN(STREAMS, TILE / tokens);
     const int64_t each = streams > 1 ? (end - begin) / streams : 0;  // the panels of a stream; the rest go singly
-    const int64_t blocks = (tokens - 1) / (TILE * (BLOCK / m->inputs / TILE + 1)) + 1;
     const int in_registers = (m->bits == 4 || m->bits == 8) && tokens <= FEW && (m->group | m->inputs) % 8 == 0;
     Tile tile = {.stride = PANEL * m->bits / 4, .apart = each, .inputs = m->inputs, .x = x, .y = y, .add = add};
     for (int64_t p = begin; p < begin + each; p++) {
         tile.first = p * PANEL, tile.weights = m->weights + p * m->panel_bytes, tile.ahead = tile.weights + NEAR;
         any_tile(m, &tile, streams, tokens, m->bits);
     }
-    for (int64_t n = 0; n < blocks; n++)
-        for (int64_t p = begin + each * streams; p < end; p++) {
-            const int64_t t = tokens * n / blocks;
-            tile.first = p * PANEL, tile.weights = m->weights + p * m->panel_bytes;
-            tile.x = x + t * m->inputs, tile.y = y + t * m->outputs;
-            if (in_registers) any_tile(m, &tile, 1, tokens * (n + 1) / blocks - t, m->bits);
-            else many_tiles(m, tile, tokens * (n + 1) / blocks - t);
-        }
+    for (int64_t p = begin + each * streams; p < end; p++) {
+        tile.first = p * PANEL, tile.weights = m->weights + p * m->panel_bytes;
+        if (in_registers) any_tile(m, &tile, 1, tokens, m->bits);
+        else many_tiles(m, tile, tokens);
+    }
 #pragma omp barrier
 }
 
@@ -281,15 +294,17 @@ typedef struct {
 } Pass;
 
 // e ** x for x below 88: a power of two, times a polynomial of the rest.
-INLINE eight exponential(eight x) {
-    const eight_words tiny = x < -87.0f;
-    const eight whole = (x * 1.44269504f + 12582912.0f) - 12582912.0f;  // adding 1.5 * 2 ** 23 rounds
-    const eight r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-    eight series = r * (1 / 5040.0f) + 1 / 720.0f;
+INLINE floats exponential(floats x) {
+    const words tiny = x < -87.0f;
+    const floats whole = (x * 1.44269504f + 12582912.0f) - 12582912.0f;  // adding 1.5 * 2 ** 23 rounds
+    const floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    floats series = r * (1 / 5040.0f) + 1 / 720.0f;
     series = ((((series * r + 1 / 120.0f) * r + 1 / 24.0f) * r + 1 / 6.0f) * r + 0.5f) * r * r + r + 1;
-    const eight_words power = (__builtin_convertvector(whole, eight_words) + 127) << 23;
-    return (eight)((eight_words)(series * (eight)power) & ~tiny);
+    const words power = (__builtin_convertvector(whole, words) + 127) << 23;
+    return (floats)((words)(series * (floats)power) & ~tiny);
 }
+
+INLINE floats either(words first, floats a, floats b) { return (floats)(((words)a & first) | ((words)b & ~first)); }
 
 INLINE float total(eight v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
@@ -331,19 +346,17 @@ INLINE eight totals(const eight *v) {
     return __builtin_shuffle(left, right, lower) + __builtin_shuffle(left, right, lower + 4);
 }
 
-// In place, on `count` scores that have room up to a multiple of eight.
+// In place, on `count` scores that have room up to a multiple of LANES.
 static void softmax(float *scores, int64_t count) {
-    for (int64_t n = count; n % 8; n++) scores[n] = -1e30f;
-    eight most = *(eight *)scores, weight = {0};
-    for (int64_t n = 8; n < count; n += 8) {
-        const eight_words more = *(eight *)(scores + n) > most;
-        most = (eight)(((eight_words) * (eight *)(scores + n) & more) | ((eight_words)most & ~more));
-    }
-    float best = most[0];
-    for (int i = 1; i < 8; i++) best = most[i] > best ? most[i] : best;
-    for (int64_t n = 0; n < count; n += 8) weight += *(eight *)(scores + n) = exponential(*(eight *)(scores + n) - best);
-    const float share = 1 / total(weight);
-    for (int64_t n = 0; n < count; n += 8) *(eight *)(scores + n) *= share;
+    for (int64_t n = count; n % LANES; n++) scores[n] = -1e30f;
+    floats *all = (floats *)scores, most = all[0], weights = {0};
+    const int64_t vectors = (count + LANES - 1) / LANES;
+    for (int64_t n = 1; n < vectors; n++) most = either(all[n] > most, all[n], most);
+    float best = most[0], sum = 0;
+    for (int i = 1; i < LANES; i++) best = most[i] > best ? most[i] : best;
+    for (int64_t n = 0; n < vectors; n++) weights += all[n] = exponential(all[n] - best);
+    for (int i = 0; i < LANES; i += 8) sum += total(*(eight *)((float *)&weights + i));
+    for (int64_t n = 0; n < vectors; n++) all[n] *= 1 / sum;
 }
 
 // `heads` heads of one token, which share a key head. Eight keys at a time serve them all from the nearest cache.
@@ -352,7 +365,7 @@ INLINE void attend(const Pass *p, int64_t t, int64_t first, int64_t heads, const
                    float scale, int64_t window, float *scores, const int64_t d) {
     const int64_t *slots = p->tables + p->starts[t], end = p->places[t] + 1, kept = p->key_heads * d;
     const int64_t oldest = window && end > window ? end - window : 0, sinks = p->sinks < oldest ? p->sinks : oldest;
-    const int64_t count = sinks + end - oldest, offset = first / (p->heads / p->key_heads) * d, room = count + 8;
+    const int64_t count = sinks + end - oldest, offset = first / (p->heads / p->key_heads) * d, room = count + LANES;
     const eight *queries = (const eight *)(p->wide + t * (p->heads * d + 2 * kept) + first * d), *rows[8];
     eight *attended = (eight *)(p->attended + (t * p->heads + first) * d);
 #define ROW(tensor, n) ((const eight *)(tensor + slots[(n) < sinks ? (n) : (n) - sinks + oldest] * kept + offset))
@@ -428,14 +441,15 @@ static void attend_span(const Pass *p, int64_t begin, int64_t end, int64_t key_h
 }
 
 static void gate(const Pass *p, int64_t width) {
-#pragma omp for collapse(2)
+#pragma omp for
     for (int64_t t = 0; t < p->tokens; t++)
-        for (int64_t i = 0; i < width; i += 8) {
-            const eight g = *(eight *)(p->wide + 2 * t * width + i), up = *(eight *)(p->wide + (2 * t + 1) * width + i);
-            const eight_words negative = g < 0;
-            const eight small = exponential((eight)((eight_words)g | INT32_MIN));  // of -|g|, which cannot overflow
-            const eight above = (eight)(((eight_words)small & negative) | ((eight_words)(small * 0 + 1) & ~negative));
-            *(eight *)(p->gated + t * width + i) = g * above / (1 + small) * up;  // g * sigmoid(g) * up
+        for (int64_t next = 0; next < width; next += LANES) {
+            const float *both = p->wide + 2 * t * width;
+            const int64_t i = MIN(next, width - LANES);  // the last vector may overlap the one before
+            const floats g = *(floats *)(both + i), up = *(floats *)(both + width + i);
+            const floats small = exponential((floats)((words)g | INT32_MIN));  // of -|g|, which cannot overflow
+            const floats sigmoid = either(g < 0, small, (floats){0} + 1) / (1 + small);
+            *(floats *)(p->gated + t * width + i) = g * sigmoid * up;
         }
 }
 

@@ -21,7 +21,7 @@ LLAMAS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM")
 MOST_TOKENS = 64  # that attend one by one. For more, torch's attention is the faster
 SHORT_ROW = 128  # unless no row has more keys than this
 SHORTEST_SPAN, LONGEST_SPAN = 16, 120  # tokens of a row that attend together
-WIDEST_PANEL, WIDEST_TILE = 32, 12  # in native.c
+WIDEST_PANEL, WIDEST_TILE = 32, 10  # in native.c
 
 
 class LayerFields(ctypes.Structure):
@@ -57,10 +57,11 @@ def native_pass(hf: Any, packed: Replacements, by_parts: Forwards) -> dict[nn.Mo
         return {}
     if not all(_is_plain(block, own, packed) for block, own in zip(blocks, parts, strict=True)):
         return {}
-    # C trusts these sizes, and works on eight numbers at a time.
+    # C trusts these sizes, and works on eight numbers at a time, or on half a panel in the MLP.
     sizes = {_sizes(block, own) for block, own in zip(blocks, parts, strict=True)}
     head_dim, *widths = min(sizes)
     fits = len(sizes) == 1 and head_dim <= 256 and all(size % 8 == 0 for size in (head_dim, *widths))
+    fits = fits and parts[0][-1].inputs >= WIDEST_PANEL / 2  # type: ignore[union-attr]
     return {hf: NativeLlama(hf, blocks, parts, packed, by_parts)} if fits else {}
 
 

@@ -17,6 +17,7 @@ from labkit.foundation.option_values import Values, whole
 from labkit.foundation.quantization.layers import QuantizedEmbedding, QuantizedLinear, Rounding, full_size, listed
 from labkit.foundation.quantization.storage import Int4Tiles, Int8Rows, Storage, Words, frozen
 from labkit.foundation.request.refusals import check_is_a_model
+from labkit.textbook.device import is_ampere
 from labkit.textbook.quantization import Rounded, in_groups, round_to_nearest
 
 LINEAR_LAYERS = ("Linear", "FalconLinear", "Conv1D")
@@ -124,7 +125,9 @@ def _torchs_own(weight: torch.Tensor, bits: int, group_size: int) -> Iterator[ty
         return
     if bits == 8 and group_size == inputs:
         yield Int8Rows
-    elif bits in (4, 8) and (weight.dtype == torch.bfloat16 or weight.is_mps):
+    elif bits in (4, 8) and (
+        weight.is_cpu or weight.is_mps or (is_ampere(weight.device) and weight.dtype == torch.bfloat16)
+    ):
         yield Int4Tiles
 
 

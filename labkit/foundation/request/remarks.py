@@ -1,6 +1,7 @@
 """What a run says about itself: why it may be lossy, and which settings did nothing."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 import torch
 
@@ -53,10 +54,10 @@ def notes(adapter: InputAdapter, options: Options, backend: Backend) -> Iterator
 
 
 def _quantized(model: Model, backend: Backend) -> Iterator[str]:
-    if sizes := full_size(model.hf):
+    if sizes := model.derived.get("full-size weights", lambda: full_size(model.hf)):
         yield f"These weights are not quantized: {listed(sizes)}."
-    restored = [isinstance(layer.stored, Words) for layer in quantized_layers(model.hf)]
-    if "native" not in backend.kernels and sum(restored) > len(restored) / 2:
+    is_restored = (isinstance(layer.stored, Words) for layer in quantized_layers(model.hf))
+    if "native" not in backend.kernels and fmean(is_restored) > 0.5:
         yield "No low-bit product runs here, so each pass restores the weights. That saves memory, and costs time."
         if model.device.type == "cpu" and not can_run(model, "native") and model.dtype != torch.bfloat16:
             yield "On a CPU, torch has fast products in 8 and 4 bits for a model that is loaded with dtype='bfloat16'."
