@@ -129,6 +129,8 @@ INLINE void plain_tile(const Matrix *m, const Tile *tile, const int panels, cons
         store(m, tile, tile->first + n / tokens * tile->apart * PANEL, n % tokens, sums[n][0], sums[n][1]);
 }
 
+INLINE float total(eight v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+
 // A group's scales and offsets, such that weight = scale * (2 ** bits + the stored level) + base. See `restored`.
 typedef struct {
     floats scale, base;
@@ -176,6 +178,42 @@ INLINE void quantized_tile(const Matrix *m, const Tile *tile, const int tokens, 
     }
 }
 
+#if LANES == 16
+// The same for one or two tokens in 4 bits, with fewer operations. One vector holds all the levels, so a level is
+// looked up in it. The scale and the offset are applied once to a group's sums, and not to each weight.
+INLINE void four_bit_tile(const Matrix *m, const Tile *tile, const int tokens) {
+    const floats levels = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+    const int64_t inputs = m->inputs, group = m->group, chains = tokens > 1 ? 1 : 2;
+    const words *pairs = (const words *)tile->weights, *w = pairs + 2 * ((inputs + group - 1) / group);
+    const char *ahead = tile->weights + FAR;
+    floats sums[2][2] = {0};
+    for (int64_t k = 0; k < inputs; pairs += 2) {
+        floats own[2][2] = {0};  // [chains * tokens]: the group's levels times its inputs
+        eight plain[2] = {0};    // and its inputs alone
+        fetch(ahead, 4 * PANEL, 1), ahead += 4 * PANEL;
+        for (const int64_t end = MIN(k + group, inputs); k < end; k += 8, w += 2) {
+            fetch(ahead, 4 * PANEL, 1), ahead += 4 * PANEL;
+#pragma GCC unroll 8
+            for (int n = 0; n < 8; n++) {
+                const floats a = __builtin_shuffle(levels, w[0] >> 4 * n), b = __builtin_shuffle(levels, w[1] >> 4 * n);
+                for (int t = 0; t < tokens; t++) {
+                    own[n % chains + t][0] += a * tile->x[t * inputs + k + n];
+                    own[n % chains + t][1] += b * tile->x[t * inputs + k + n];
+                }
+            }
+            for (int t = 0; t < tokens; t++) plain[t] += *(const eight *)(tile->x + t * inputs + k);
+        }
+        for (int t = 0; t < tokens; t++)
+            for (int half = 0; half < 2; half++) {
+                if (chains > 1) own[0][half] += own[1][half];
+                sums[t][half] += own[t][half] * (floats)(pairs[half] << 16);
+                sums[t][half] += total(plain[t]) * (floats)(pairs[half] & -65536);
+            }
+    }
+    for (int t = 0; t < tokens; t++) store(m, tile, tile->first, t, sums[t][0], sums[t][1]);
+}
+#endif
+
 // The tile's inputs of a quantized panel, as numbers. `bits` is a constant for the usual sizes.
 INLINE void restore(const Matrix *m, const Tile *tile, floats *numbers, const int bits) {
     const int64_t group = m->group, last = tile->from + tile->inputs, each = 32 / bits;
@@ -209,6 +247,10 @@ INLINE void restore(const Matrix *m, const Tile *tile, floats *numbers, const in
 
 // Each case is compiled on its own, with its sums in registers.
 static void any_tile(const Matrix *m, const Tile *tile, int64_t panels, int64_t tokens, int64_t bits) {
+#if LANES == 16
+    if (bits == 4 && tokens == 1) return four_bit_tile(m, tile, 1);
+    if (bits == 4 && tokens == 2) return four_bit_tile(m, tile, 2);
+#endif
     switch ((bits * 16 + tokens) * 8 + panels) { EIGHT(4) EIGHT(8) CASES(16) CASES(32) }
 }
 
@@ -305,8 +347,6 @@ INLINE floats exponential(floats x) {
 }
 
 INLINE floats either(words first, floats a, floats b) { return (floats)(((words)a & first) | ((words)b & ~first)); }
-
-INLINE float total(eight v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
 static void normalise(const Pass *p, const float *weight, float eps, int64_t width) {
 #pragma omp for

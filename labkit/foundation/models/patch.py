@@ -13,6 +13,8 @@ from transformers import AttentionInterface
 
 from labkit.foundation.models.fingerprint import MODEL_LOCK
 from labkit.foundation.models.model import Model
+from labkit.foundation.quantization.layers import QuantizedLayer
+from labkit.foundation.quantization.storage import Storage
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 PACKED = "labkit_packed"
@@ -24,7 +26,8 @@ class Patch:
 
     def __init__(self, model: Model) -> None:
         self.config = model.config
-        self.modules = list(model.hf.modules())
+        # Every pass looks at these, so those that are known to have no training mode are left out.
+        self.modules = [each for each in model.hf.modules() if not isinstance(each, QuantizedLayer | Storage)]
         self.device_type = model.device.type
 
     @contextmanager
