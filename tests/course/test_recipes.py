@@ -8,6 +8,7 @@ from PIL import Image
 
 import labkit
 from labkit import plots
+from labkit.cli.races import peers
 from tests.conftest import ROOT
 
 
@@ -30,6 +31,18 @@ def test_each_recipe_gives_what_it_promises(smol, monkeypatch, tmp_path, capsys)
     assert json.loads(made["reply"].texts[0]).keys() == {"city", "is_capital"}
     with Image.open(tmp_path / "kv-cache.png") as chart:
         assert chart.size == (1920, 720)
+
+
+@pytest.mark.checkpoint
+def test_the_page_on_quantization_runs_and_its_perplexity_is_transformers(smol, monkeypatch, tmp_path):
+    made = run_page("docs/quantization.md", smol, monkeypatch, tmp_path)
+    full, weights, cache = made["reports"].values()
+    tokens = smol.tokenizer(made["texts"], return_tensors="pt").input_ids
+    assert full.perplexity == pytest.approx(smol.hf(tokens, labels=tokens).loss.exp().item(), rel=1e-4)
+    assert full.kl == 0 < cache.kl < weights.kl and made["small"].weight_bytes < smol.weight_bytes / 5
+    reply = made["runs"]["4-bit weights"]
+    plain = peers.generate(made["small"], reply.prompt_ids, 1, **peers.greedy(smol, 4))
+    assert reply.token_ids[0][:4] == plain[0] and made["picture"].png()
 
 
 @pytest.mark.checkpoint

@@ -1,6 +1,7 @@
 """The benchmark's own workings. Nothing here asserts a time."""
 
 import json
+import sys
 
 import pytest
 
@@ -61,6 +62,13 @@ def test_the_benchmark_runs_on_a_gpu_and_names_it(gpu, capsys, monkeypatch):
     assert main(["bench", "word-problems", "one-row", *flags]) == 0
     report = capsys.readouterr().out
     assert environment.describe(gpu)["hardware"] in report and "6/6" in report
+
+
+def test_the_race_with_llama_cpp_says_what_it_lacks(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    assert main(["bench", "llama-cpp"]) == 2 and "needs llama-cpp-python" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "llama_cpp", json)
+    assert main(["bench", "llama-cpp"]) == 2 and "--gguf FILE" in capsys.readouterr().err
 
 
 def test_spec_bench_reports_every_kind(tmp_path, monkeypatch):
