@@ -116,6 +116,15 @@ def test_on_a_gpu(gpu):
     assert report.kl < 1e-5 and report.perplexity_ratio == pytest.approx(1, abs=1e-4)
 
 
+def larger_table():
+    return labkit.Model(build("llama", vocab_size=270), byte_tokenizer())
+
+
+def test_a_token_that_both_models_ban_is_no_difference():
+    report = Quality([-1.0, -math.inf], [-1.5, -math.inf], [0.1, 0.0], [True, True])
+    assert (report.perplexity, report.drift) == (math.inf, 0.5) and "inf" in repr(report)
+
+
 def test_options_that_cannot_matter_are_noted():
     report = labkit.quality(tiny(), TEXTS, max_rows=4, draft="lookup")
     assert report.logprobs == labkit.quality(tiny(), TEXTS).logprobs
@@ -129,6 +138,9 @@ def test_options_that_cannot_matter_are_noted():
         (lambda: labkit.quality(tiny(), [ids(5), [3]]), "Text 1 has one token"),
         (lambda: labkit.quality(tiny(), [[3, 999]]), "Text 0 holds the id 999"),
         (lambda: labkit.quality(tiny("gpt2"), [ids(1026)]), "1,026 tokens, past .*Split it"),
+        (lambda: labkit.quality(tiny(), [ids(1026)], tiny("gpt2")), "1025 more to be scored.*or split the text"),
+        (lambda: labkit.quality(tiny(), [ids(150)], memory_limit=12800), "split the text"),
+        (lambda: labkit.quality(larger_table(), [[3, 4, 269]], talking()), "Text 0 holds the id 269"),
         (lambda: labkit.quality(tiny(), TEXTS, temperature=1), "temperature chooses tokens"),
         (lambda: labkit.quality(tiny(), TEXTS, cach="none"), "Did you mean 'cache'"),
         (lambda: labkit.quality(tiny(), TEXTS, "gpt2"), "reference must be"),

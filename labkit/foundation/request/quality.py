@@ -42,6 +42,9 @@ def quality(
         raise LabkitError(f"{chooses[0]} chooses tokens, and quality scores the given ones. Leave it out.")
     _check_reference(model, reference)
     prompts, replies = _split(model, as_list(texts), None if prompts is None else as_list(prompts))
+    for each in filter(None, (model, reference)):
+        for index, reply in enumerate(replies):
+            check_ids(each, reply, f"Text {index}")
     settled = IN_ORDER | {"max_new_tokens": [len(reply) for reply in replies]}
     own = {name: options[name] for name in given if name not in IDLE}
 
@@ -57,7 +60,11 @@ def quality(
             _add(report, chunk[0][0], *(logprobs for _, logprobs in chunk))
         return report
 
-    return guarded(work)
+    try:
+        return guarded(work)
+    except LabkitError as error:  # the engine takes a text for a reply, whose length a caller could limit
+        advice = str(error).replace("lower max_new_tokens", "split the text").replace("new ones", "more to be scored")
+        raise LabkitError(advice) from error.__cause__
 
 
 def _check_reference(model: Model, reference: Any) -> None:

@@ -69,7 +69,8 @@ class Quality:
         return figures
 
     def _losses(self) -> np.ndarray:
-        return np.array(self.reference_logprobs) - self.logprobs
+        own, theirs = np.array(self.logprobs), np.array(self.reference_logprobs)
+        return np.subtract(theirs, own, out=np.zeros_like(own), where=theirs != own)  # both may ban a token
 
     def __repr__(self) -> str:
         shown = {"perplexity": ("perplexity", ",.1f"), "kl": ("KL", ".2g"), "top1": ("top-1 agreement", ".0%")}
