@@ -44,7 +44,7 @@ NATIVE: Kernels = ("native",) * len(TOKEN_COUNTS)
 def choose_kernels(model: Model, wanted: str, for_gpu: bool = False) -> Kernels:
     wanted = "fused" if wanted == "auto" and for_gpu else wanted
     if wanted == "auto" and model.quantization:
-        wanted = "native" if can_run(model, "native") else "fused"
+        wanted = "native" if can_run(model, "native") else "torch"
     if wanted == "auto":
         return model.derived.get("fastest kernels", lambda: _fastest(model))
     if can_run(model, wanted):
