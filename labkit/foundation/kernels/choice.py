@@ -138,6 +138,7 @@ def _multiply(layers: list[nn.Linear], forwards: dict[nn.Module, Forward], input
 def _layers(model: Model) -> list[Any]:
     def find() -> list[Any]:
         is_ours = _is_in_words if model.quantization else _is_replaceable
+        # One with a forward of its own has been wrapped, as by accelerate.
         return [module for module in model.hf.modules() if "forward" not in vars(module) and is_ours(module)]
 
     return model.derived.get("linear layers", find)

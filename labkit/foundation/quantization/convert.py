@@ -69,8 +69,10 @@ def _layers(model: Model) -> dict[str, Any]:
         kind = type(module).__name__
         is_table = (kind == "Embedding" or kind.endswith("ScaledWordEmbedding")) and module.weight is table
         if (kind in LINEAR_LAYERS or is_table) and type(module.weight) is nn.Parameter:
-            layers |= {} if has_hooks(module) else {name: module}
-            hooked |= has_hooks(module)
+            if has_hooks(module):
+                hooked = True
+            else:
+                layers[name] = module
     tables = [each for each in model.hf.modules() if isinstance(each, nn.Embedding)]  # those of positions may stay
     left = full_size(model.hf, taken=[layer.weight for layer in (*layers.values(), *tables)])
     if not layers or left.total() > model.weight_bytes / 2:

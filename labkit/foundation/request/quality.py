@@ -104,10 +104,9 @@ def _split(model: Model, texts: list[Any], prompts: list[Any] | None) -> tuple[l
 
 
 def _reply_ids(model: Model, text: Any, name: str) -> list[int]:
-    if not isinstance(text, str):
-        return token_ids(model, text, name, reply=False)
-    check_ids(model, ids := encode_text(model, text, name, rendered=True), name)
-    return ids
+    if isinstance(text, str):  # a reply gets no start token
+        return encode_text(model, text, name, rendered=True)
+    return token_ids(model, text, name, reply=False)
 
 
 class Reading(Engine):
