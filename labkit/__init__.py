@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from labkit.foundation.request.quality import quality
     from labkit.foundation.results.run import Run
     from labkit.simulation.simulate import simulate
+    from labkit.textbook.policy import Decision
 
 __all__ = [
+    "Decision",
     "LabkitError",
     "Model",
     "Prefix",
@@ -37,6 +39,7 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to load, and the command line should refuse a typo at once.
 _HOMES = {
+    "Decision": "textbook.policy",
     "Model": "foundation.models.model",
     "Prefix": "foundation.request.prefix",
     "PrefixCache": "foundation.request.prefix",

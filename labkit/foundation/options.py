@@ -224,6 +224,13 @@ class Options:
         "`max_new_tokens` and `cached_length`.",
         unset="by sort",
     )
+    policy: Any = option(
+        None,
+        BATCHING,
+        FUNCTION,
+        "`function(server)` that makes each step's `Decision`.",
+        "It chooses whom to admit, whom to preempt and how many prompt tokens to feed. See [Policies](policies.md).",
+    )
     max_rows: int | None = option(
         None,
         BATCHING,
@@ -278,7 +285,7 @@ class Options:
         MEMORY,
         one_of("none", "dynamic", "static", "paged", "sliding", "quantized"),
         "How the keys and values of earlier tokens are kept.",
-        unset="static",
+        unset="static; paged with a policy",
     )
     memory_limit: float | None = option(
         None,
@@ -304,12 +311,13 @@ class Options:
         only_with=lambda o: o.cache == "paged",
         or_else="Only cache='paged' has blocks",
     )
-    cache_bits: int = option(
-        8,
+    cache_bits: int | None = option(
+        None,
         MEMORY,
         one_of(8, 4),
         "Bits for a number in the quantized cache. Lossy.",
         "Each head and token takes 4 bytes more; heads narrower than 32 share them.",
+        unset="8",
         only_with=lambda o: o.cache == "quantized",
         or_else="Only cache='quantized' rounds",
     )
@@ -517,6 +525,16 @@ def _conflict(options: Options) -> str | None:
             "cuda_graphs needs addresses that never change: use the static cache and the packed layout.",
         ),
         (o.cuda_graphs and o.compile, "compile and cuda_graphs each replace the decode step: use one of them."),
+        (
+            o.policy and (o.cache in ("none", "static") or o.cache_capacity or o.compile or o.cuda_graphs),
+            "A policy needs a cache that grows with its rows, such as 'paged'. That rules out cache='static' and "
+            "'none', cache_capacity, compile and cuda_graphs.",
+        ),
+        (
+            o.policy and (o.continuous is False or not o.drop_finished or o.layout == "equal_length" or o.token_budget),
+            "A policy makes the batches itself: leave out continuous, drop_finished, token_budget and 'equal_length'.",
+        ),
+        (beams and o.policy, "A prompt's beams cannot be preempted: leave out num_beams or policy."),
         (beams and o.draft is not None, "A draft guesses one continuation and beams keep several: use one of them."),
         (beams and samples, "Beam search does not sample: leave out temperature, top_k and top_p, or num_beams."),
         (beams and o.on_token, "The best beam is only known at the end, so it cannot stream: leave out on_token."),

@@ -221,12 +221,12 @@ def draw_latencies(runs: Mapping[float, Run]) -> Picture:
     found = [run.latency() for run in runs.values()]
     charts = {
         "TTFT (ms)": {
-            "median": [1e3 * each.first_token_median for each in found],
-            "99th percentile": [1e3 * each.first_token_p99 for each in found],
+            "median": [1e3 * each.ttft_median for each in found],
+            "99th percentile": [1e3 * each.ttft_p99 for each in found],
         },
-        "inter-token latency (ms)": {
-            "median": [1e3 * each.between_tokens_median for each in found],
-            "99th percentile": [1e3 * each.between_tokens_p99 for each in found],
+        "TPOT (ms)": {
+            "median": [1e3 * each.tpot_median for each in found],
+            "99th percentile": [1e3 * each.tpot_p99 for each in found],
         },
         "throughput (tokens/s)": {"all rows": [each.tokens_per_second for each in found]},
     }

@@ -1,7 +1,10 @@
-"""What a pass costs: memory traffic, compute, the launches of its kernels, and the scheduler's overhead."""
+"""What a pass costs: memory traffic, compute, all-reduces, kernel launches, and the scheduler's overhead."""
 
+import math
 from dataclasses import dataclass
 
+from labkit.simulation.caches import LayerKeys
+from labkit.simulation.formats import Bits
 from labkit.simulation.hardware import LAUNCHES_AROUND_LAYERS, Hardware
 from labkit.simulation.shapes import Shape
 from labkit.textbook.passes import Pass
@@ -13,27 +16,34 @@ Work = tuple[float, float]  # the seconds of its memory traffic, and of its comp
 class Cost:
     shape: Shape
     hardware: Hardware
-    bytes_per_weight: float
-    bytes_per_cached_number: float
-    copies_cache: bool = False  # a cache that grows by concatenation is read and written once more in every pass
+    gpus: int
+    bits: Bits
+    attention_layers: list[tuple[LayerKeys, int, int]]  # each kind, how many have it, and its bytes read per token
+    state_bytes: int  # of a row
     launches_per_layer: int | None = None  # None for a tuned server, whose few launches are in the fitted overhead
     cuda_graphs: bool = False
 
     def seconds(self, pass_: Pass) -> float:
         hardware = self.hardware
-        working = sum(map(max, self.work(pass_)))
+        working = sum(map(max, self.work(pass_))) + self.all_reduces(pass_.tokens_computed)
         launching = self.launches(pass_) * hardware.launch_seconds
         # A GPU works while Python launches the next kernels. A CPU has to do the two in turn.
         busy = working + launching if hardware.is_cpu else max(working, launching)
-        return busy + hardware.pass_seconds + len(pass_.feeds) * hardware.row_seconds
+        return busy + self.overhead(len(pass_.feeds), sum(feed.end for feed in pass_.feeds))
 
     def regime(self, pass_: Pass) -> str:
         """What limits the pass."""
-        work = self.work(pass_)
-        if self.launches(pass_) * self.hardware.launch_seconds > sum(map(max, work)):
+        work, all_reduces = self.work(pass_), self.all_reduces(pass_.tokens_computed)
+        if self.launches(pass_) * self.hardware.launch_seconds > sum(map(max, work)) + all_reduces:
             return "launch-bound"
         traffic, compute = max(work, key=max)
-        return "memory-bound" if traffic > compute else "compute-bound"
+        return (
+            "link-bound"
+            if all_reduces > max(traffic, compute)
+            else "memory-bound"
+            if traffic > compute
+            else "compute-bound"
+        )
 
     def launches(self, pass_: Pass) -> int:
         if self.launches_per_layer is None:
@@ -46,29 +56,47 @@ class Cost:
 
     def work(self, pass_: Pass) -> list[Work]:
         logits = sum(feed.logits for feed in pass_.feeds)
-        attention = (self.attention(pass_, window, layers) for window, layers in self.shape.windows)
-        return [self.linear_layers(pass_.tokens_computed, logits), *attention]
+        states = self.timed(2 * len(pass_.feeds) * self.state_bytes, 0)  # each is read, and written back
+        attention = (self.attention(pass_, *kind) for kind in self.attention_layers)
+        return [self.linear_layers(pass_.tokens_computed, logits), states, *attention]
 
     def linear_layers(self, tokens: int, logits: int) -> Work:
         """Weights are read once for all tokens, while they are multiplied."""
-        shape = self.shape
+        shape, bits = self.shape, self.bits
         # Each token visits a few of the experts, so the more tokens there are, the more experts are read.
         experts_read = shape.experts * (1 - (1 - shape.expert_share) ** tokens)
-        reading = (shape.body + experts_read + (shape.head if logits else 0)) * self.bytes_per_weight
-        operations = 2 * (tokens * (shape.body + shape.experts * shape.expert_share) + logits * shape.head)
-        return self.timed(reading, operations)
+        reading = shape.body * bits.body + experts_read * bits.experts + (shape.head * bits.tables if logits else 0)
+        products = tokens * (shape.body + shape.experts * shape.expert_share)
+        return self.timed(reading / 8, 2 * (products / (2 if bits.is_fp8 else 1) + logits * shape.head))
 
-    def attention(self, pass_: Pass, window: float, layers: int) -> Work:
+    def attention(self, pass_: Pass, kind: LayerKeys, layers: int, bytes_per_token: int) -> Work:
         """Every row has a cache of its own to read, so this part grows with the rows and their length."""
-        keys = pairs = 0.0
-        for feed in pass_.feeds:
-            count, end = (feed.count, feed.end) if pass_.packed else (pass_.width, pass_.columns)
-            keys += min(end, window + count - 1)
-            pairs += count * min(end - (count - 1) / 2, window)
-        reading = keys * self.shape.cached_numbers * self.bytes_per_cached_number * (3 if self.copies_cache else 1)
-        return self.timed(layers * reading, layers * 2 * pairs * self.shape.attention_width)
+        reach, keys, pairs = kind.window or kind.top_k or 1e18, 0.0, 0.0
+        spans = (
+            [(feed.count, feed.end) for feed in pass_.feeds]
+            if pass_.packed
+            else [(pass_.width, pass_.columns)] * len(pass_.feeds)
+        )
+        for count, end in spans:
+            keys += min(end, reach + count - 1)
+            pairs += count * min(end - (count - 1) / 2, reach)
+        return self.timed(layers * keys * bytes_per_token, layers * 2 * pairs * kind.width)
+
+    def all_reduces(self, tokens: float) -> float:
+        """Twice in each layer, the GPUs add up their parts of each token's vector, in 16 bits."""
+        hardware, gpus = self.hardware, self.gpus
+        sent = 2 * (gpus - 1) / gpus * tokens * self.shape.hidden_size * 2  # by each GPU, round a ring
+        each = math.log2(gpus) * hardware.all_reduce_seconds + sent / (hardware.link_bandwidth * hardware.link_reached)
+        return 2 * self.shape.layers * each
+
+    def overhead(self, rows: float, tokens: float) -> float:
+        """It is the same on any number of GPUs. `tokens` are all that the rows hold."""
+        hardware = self.hardware
+        rounding = self.shape.layers * hardware.rounding_seconds if self.bits.is_fp8 else 0
+        return hardware.pass_seconds + rows * hardware.row_seconds + tokens * hardware.token_seconds + rounding
 
     def timed(self, bytes_read: float, operations: float) -> Work:
+        """Each GPU does its share."""
         hardware = self.hardware
-        traffic = bytes_read / (hardware.bandwidth * hardware.bandwidth_reached)
-        return traffic, operations / (hardware.flops * hardware.flops_reached)
+        traffic = bytes_read / (self.gpus * hardware.bandwidth * hardware.bandwidth_reached)
+        return traffic, operations / (self.gpus * hardware.flops * hardware.flops_reached)

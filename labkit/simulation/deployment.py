@@ -1,20 +1,21 @@
-"""A model, perhaps with a draft, on a device: the memory left for its cache, and a real run's passes priced there."""
+"""A model, perhaps with a draft, on one or more GPUs: the bits of its numbers, and the memory left for its cache."""
 
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from labkit.errors import LabkitError
 from labkit.foundation.request.backend import Backend
 from labkit.foundation.request.memory import Sizes
-from labkit.foundation.results.run import Run
-from labkit.foundation.results.trace import Trace
+from labkit.simulation.caches import LayerKeys
 from labkit.simulation.cost import Cost
-from labkit.simulation.hardware import LAUNCHES_PER_LAYER, MORE_LAUNCHES, UNFUSED_LAUNCHES, Hardware
-from labkit.simulation.shapes import BUILT_IN, Shape, find_shape
-from labkit.textbook.caches.store import SHARED_ROW
+from labkit.simulation.formats import FP8, Bits
+from labkit.simulation.hardware import LAUNCHES_PER_LAYER, MORE_LAUNCHES, UNFUSED_LAUNCHES, Hardware, default_bits
+from labkit.simulation.shapes import Shape
 
 USABLE = 0.9  # of the device's memory; the rest is for activations
+MOST_GPUS, ONE_MACHINE = 64, 8
 
 
 @dataclass(frozen=True)
@@ -22,103 +23,125 @@ class Deployment:
     target: Shape
     draft: Shape | None
     hardware: Hardware
-    weight_bits: int
-    cache_number_bits: int
+    gpus: int
+    # As `simulate` was given them.
+    bits: int | None
+    weight_bits: int | None
+    cache_bits: int | None = None
     cuda_graphs: bool | None = None  # labkit's option. None stands for a tuned server, whose launches are not counted
     fused: bool = True
+    frees_windows: bool = False  # as a tuned server's paged cache does
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [self.target, self.draft] if self.draft else [self.target]
+
+    @property
+    def place(self) -> str:
+        return f"{self.gpus} × {self.hardware.name}" if self.gpus > 1 else self.hardware.name
+
+    @property
+    def number_bits(self) -> int:
+        """Of a cached number."""
+        return self.cache_bits or self.bits or default_bits(self.hardware)[1]
+
+    def bits_of(self, shape: Shape) -> Bits:
+        """What was asked for, or else what its weights are stored in."""
+        if self.bits == 8 and not self.weight_bits:
+            bits = FP8
+        elif shape.stored and not (self.weight_bits or self.bits):
+            bits = shape.stored
+        elif shape.quantization and not (self.weight_bits or self.bits):
+            raise LabkitError(
+                f"Cannot size the weights of {shape.name}: labkit does not know how its quantization_config "
+                f"({shape.quantization:.40}) stores them. Give weight_bits."
+            )
+        else:
+            each = self.weight_bits or self.bits or default_bits(self.hardware)[0]
+            bits = Bits(each, each, each, is_fp8=self.bits == 8)
+        return replace(bits, is_fp8=bits.is_fp8 and self.hardware.has_fp8)
 
     @property
     def weight_bytes(self) -> float:
-        return (self.target.weights + (self.draft.weights if self.draft else 0)) * self.weight_bits / 8
+        return sum(shape.weight_bytes(self.bits_of(shape)) for shape in self.shapes)
 
     @property
     def room(self) -> float:
-        """Bytes for the cache. Below 0 if the weights do not fit."""
-        return self.hardware.memory * USABLE - self.weight_bytes
+        """Bytes for the cache, on all the GPUs. Below 0 if the weights do not fit."""
+        return self.gpus * self.hardware.memory * USABLE - self.weight_bytes
 
     def does_not_fit(self) -> str:
         return (
-            f"{self.target.name} does not fit on {self.hardware.name}: its weights take "
-            f"{self.weight_bytes / 1e9:,.1f} GB in {self.weight_bits} bits, "
-            f"and {self.hardware.memory * USABLE / 1e9:,.1f} GB are usable."
+            f"{self.target.name} does not fit on {self.place}: its weights take {self.weight_bytes / 1e9:,.1f} GB, "
+            f"and {(self.room + self.weight_bytes) / 1e9:,.1f} GB are usable."
         )
+
+    def splits(self) -> list[int]:
+        """The numbers of GPUs that can each take whole heads."""
+        heads = [count for shape in self.shapes for count in (shape.heads, *(k.key_heads for k in shape.cache.keys))]
+        return [
+            gpus
+            for gpus in range(1, MOST_GPUS + 1)
+            if all(shape.heads % gpus == 0 for shape in self.shapes)
+            and all(count % gpus == 0 or gpus % count == 0 for count in heads)
+        ]
+
+    def check_split(self) -> None:
+        if self.gpus > 1 and self.gpus not in (splits := self.splits()):
+            names = " and ".join(shape.name for shape in self.shapes)
+            raise LabkitError(f"The heads of {names} cannot be split over {self.gpus} GPUs. Choose gpus from {splits}.")
 
     def check_fits(self, memory_limit: float | None) -> None:
         if self.room <= 0:
-            raise LabkitError(f"{self.does_not_fit()} Take larger hardware, or fewer weight_bits.")
+            enough = next((gpus for gpus in self.splits() if replace(self, gpus=gpus).room > 0), None)
+            advice = f"Give gpus={enough} or more" if enough else "Take larger hardware"
+            raise LabkitError(f"{self.does_not_fit()} {advice}, or fewer bits or weight_bits.")
         if (memory_limit or 0) > self.room:
             raise LabkitError(
-                f"memory_limit does not fit on {self.hardware.name}: beside the weights, {self.room / 1e9:,.1f} GB are "
+                f"memory_limit does not fit on {self.place}: beside the weights, {self.room / 1e9:,.1f} GB are "
                 "left. Lower it, or leave it out."
             )
 
+    def token_bytes(self, keys: LayerKeys, backend: Backend) -> int:
+        """In one layer, on all the GPUs. Where there are more GPUs than key heads, they hold copies."""
+        half = (keys.key_heads, keys.numbers // (2 * keys.key_heads))
+        return 2 * backend.pool.bytes_per_token(*half, self.number_bits / 8) * max(self.gpus // keys.key_heads, 1)
+
     def sizes(self, role: str, backend: Backend) -> Sizes:
-        shape, backend = self._own(role, backend)
-        if shape is None:
-            return Sizes(())
-        half = (shape.key_heads, shape.cached_numbers // (2 * shape.key_heads))
-        size = 2 * backend.pool.bytes_per_token(*half, self.cache_number_bits / 8)
-        return Sizes(tuple((window if backend.cache == "sliding" else None, size) for window in shape.layer_windows))
+        shape, backend = self.part(role, backend)
+        frees = backend.cache == "sliding" or self.frees_windows
+        layers = [(keys.window if frees else None, self.token_bytes(keys, backend)) for keys in shape.cache.kept]
+        return Sizes(tuple(layers), 0 if backend.cache == "none" else shape.cache.state(self.number_bits))
 
     def cost(self, role: str, backend: Backend) -> Cost:
-        shape, own = self._own(role, backend)
-        assert shape is not None
-        per_number = self.sizes(role, backend).token / (shape.layers * shape.cached_numbers)
-        cost = Cost(shape, self.hardware, self.weight_bits / 8, per_number, own.cache in ("dynamic", "sliding"))
+        shape, own = self.part(role, backend)
+        reads = 3 if own.cache in ("dynamic", "sliding") else 1  # one that grows by concatenation is also copied
+        layers = [(keys, n, reads * self.token_bytes(keys, own)) for keys, n in Counter(shape.cache.keys).items()]
+        cost = Cost(shape, self.hardware, self.gpus, self.bits_of(shape), layers, self.sizes(role, backend).state)
         if self.cuda_graphs is None:
             return cost
         launches = LAUNCHES_PER_LAYER + MORE_LAUNCHES.get(own.cache, 0) + (0 if self.fused else UNFUSED_LAUNCHES)
         return replace(cost, launches_per_layer=launches, cuda_graphs=self.cuda_graphs and not self.hardware.is_cpu)
 
-    def environment(self) -> dict[str, Any]:
-        named = {"model": self.target.name, "hardware": self.hardware.name, "dtype": f"{self.weight_bits} bits"}
-        return named | {"device": "simulated"} | ({"draft": self.draft.name} if self.draft else {})
-
-    def _own(self, role: str, backend: Backend) -> tuple[Shape | None, Backend]:
-        if role != "target":
+    def part(self, role: str, backend: Backend) -> tuple[Shape, Backend]:
+        if role != "target" and self.draft:
             return self.draft, Backend(backend.layout, "static")
-        windows = tuple(backend.window or window for window in self.target.layer_windows)
-        return replace(self.target, layer_windows=windows), backend
+        keys = tuple(replace(keys, window=backend.window or keys.window) for keys in self.target.cache.keys)
+        return replace(self.target, cache=replace(self.target.cache, keys=keys)), backend
 
+    def environment(self) -> dict[str, Any]:
+        weight_bytes = self.target.weight_bytes(self.bits_of(self.target))
+        dtype = "FP8" if self.bits_of(self.target).is_fp8 else f"{8 * weight_bytes / self.target.weights:.2g} bits"
+        named = {"model": self.target.name, "hardware": self.place, "gpus": self.gpus, "dtype": dtype}
+        named |= {"weight_bytes": round(weight_bytes), "device": "simulated"}
+        return named | ({"draft": self.draft.name} if self.draft else {})
 
-DRAFT_SHARE = 0.1  # of the target's weights, for a draft of which nothing is known
-
-
-def assumed_draft(run: Run, target: Shape, notes: list[str]) -> Shape:
-    """The run's own draft if it is a built-in shape, and else a small copy of the target."""
-    name = str(run.settings.get("draft")).lower().removesuffix("-instruct")
-    if name in BUILT_IN:
-        notes.append(f"The draft is priced as {name}. Give draft= for another.")
-        return find_shape(name)
-    notes.append(
-        f"The draft is priced as {DRAFT_SHARE:.0%} of the target, with half its layers. Give draft= for another."
-    )
-    layers = max(target.layers // 2, 1)
-    sizes = {name: int(getattr(target, name) * DRAFT_SHARE) for name in ("weights", "body", "head", "experts")}
-    return replace(target, name="a small copy", layers=layers, layer_windows=target.layer_windows[:layers], **sizes)  # type: ignore[arg-type]
-
-
-def price(run: Run, deployment: Deployment, notes: list[str]) -> Run:
-    if any(pass_.encoded for pass_ in run.trace):
-        raise LabkitError("This run has passes of an encoder, which the cost model does not cover.")
-    settings = run.settings
-    backend = Backend(run.layout, settings["cache"], cache_bits=settings["cache_bits"], window=settings["window"])
-    deployment = replace(deployment, cuda_graphs=bool(settings.get("cuda_graphs")), fused=settings["kernel"] != "torch")
-    roles = {pass_.model for pass_ in run.trace}
-    costs = {role: deployment.cost(role, backend) for role in roles}
-    slot_bytes = {role: deployment.sizes(role, backend).token for role in roles}
-    trace, now, regimes = Trace(), 0.0, defaultdict[str, float](float)
-    for pass_ in run.trace:
-        now = max(now, *(run.arrivals[row] if row != SHARED_ROW else min(run.arrivals) for row in pass_.rows))
-        cache_bytes = (pass_.cache_tokens + pass_.cache_free) * slot_bytes[pass_.model]
-        trace.append(replace(pass_, started=now, seconds=costs[pass_.model].seconds(pass_), cache_bytes=cache_bytes))
-        now += trace[-1].seconds
-        regimes[costs[pass_.model].regime(pass_)] += trace[-1].seconds
-    notes.append(f"The passes and tokens are those of {run.environment['model']}; only their cost is estimated.")
-    if deployment.room <= 0:
-        notes.append(f"{deployment.does_not_fit()} It is priced as if it did.")
-    elif trace.peak_cache_bytes > deployment.room:
-        notes.append(f"The cache does not fit on {deployment.hardware.name}. It is priced as if it did.")
-    regime = max(regimes, key=regimes.__getitem__, default=None)  # the one in which it spends the most time
-    environment = run.environment | deployment.environment() | {"regime": regime}
-    return replace(run, trace=trace, seconds=now, notes=run.notes + notes, environment=environment, estimated=True)
+    def notes(self) -> Iterator[str]:
+        target = self.target
+        if target.quantization and not (self.bits or self.weight_bits):
+            size = target.weight_bytes(self.bits_of(target)) / 1e9
+            yield f"The weights are sized as stored ({target.quantization}): {size:,.3g} GB. Unpacking is not priced."
+        if (self.bits == 8 or target.stored and target.stored.is_fp8) and not self.hardware.has_fp8:
+            yield f"{self.hardware.name} has no FP8 arithmetic, so the products are priced in 16 bits."
+        if self.gpus > ONE_MACHINE:
+            yield f"More than {ONE_MACHINE} GPUs rarely share one link. They are priced as if they did."

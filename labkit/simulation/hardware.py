@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache
-from numbers import Real
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +16,7 @@ from labkit.foundation.kernels import routines
 from labkit.foundation.kernels.native_llama import MOST_TOKENS
 from labkit.foundation.models.loading import pick_device, pick_dtype
 from labkit.foundation.models.model import Model
+from labkit.foundation.option_values import number, whole
 from labkit.foundation.request.generate import generate
 
 GIB = 1 << 30
@@ -33,32 +33,47 @@ class Hardware:
     bandwidth: float  # bytes a second
     memory: float  # bytes
     name: str = "your hardware"
-    # Fitted on vLLM's runs of Llama-2-7B; docs/simulation.md has the method.
-    flops_reached: float = 0.61
-    bandwidth_reached: float = 0.83
-    pass_seconds: float = 2.6e-3
-    row_seconds: float = 57e-6
-    launch_seconds: float = 15e-6  # for Python and torch to start one kernel. Assumed, not fitted
+    # Fitted on vLLM's runs, or marked as assumed; docs/simulation.md has the method.
+    flops_reached: float = 0.61  # assumed
+    bandwidth_reached: float = 0.85
+    pass_seconds: float = 2.7e-3
+    row_seconds: float = 64e-6
+    launch_seconds: float = 15e-6  # for Python and torch to start one kernel. Assumed
+    token_seconds: float = 10e-9  # for each token that a row of the pass holds
+    rounding_seconds: float = 11e-6  # of a layer's activations, to FP8
+    all_reduce_seconds: float = 11.5e-6  # however few its bytes, for each doubling of the GPUs
+    link_reached: float = 0.7  # assumed
+    link_bandwidth: float = 32e9  # bytes a second from one GPU to the others. This is PCIe 4
+    has_fp8: bool = False  # at twice the operations a second
     is_cpu: bool = False
     fused_tokens: int = 0  # a pass of up to so many is a single call, whatever its layers
 
     def __post_init__(self) -> None:
-        for name in ("flops", "bandwidth", "memory", "flops_reached", "bandwidth_reached"):
-            if not isinstance(value := getattr(self, name), Real) or not 0 < float(value) < 1e30:
-                raise LabkitError(f"The hardware's {name} must be a number above 0, not {value!r:.80}.")
+        for field in fields(self):
+            kind = PAUSE if field.name.endswith("_seconds") else SPEED if field.type is float else None
+            if kind:
+                kind.checked(f"The hardware's {field.name}", getattr(self, field.name))
+        whole(0).checked("The hardware's fused_tokens", self.fused_tokens)
 
 
+SPEED = number("a number above 0", lambda x: 1e-30 < x < 1e30)
+PAUSE = number("a number of seconds, 0 or more", lambda x: 0 <= x < 1e30)
 DEVICES = MappingProxyType(
     {
-        name: Hardware(teraflops * 1e12, gigabytes_a_second * 1e9, gibibytes * GIB, name)
-        for name, teraflops, gigabytes_a_second, gibibytes in [
-            ("T4", 65, 320, 16),
-            ("RTX-3090", 71, 936, 24),  # with sums in float32, as torch takes them
-            ("A6000", 155, 768, 48),
-            ("A100-40GB", 312, 1555, 40),
-            ("A100-80GB", 312, 2039, 80),  # SXM
-            ("H100", 989, 3350, 80),  # SXM
-            ("GH200", 989, 4000, 96),
+        name: Hardware(teraflops * 1e12, bandwidth * 1e9, memory * GIB, name, link_bandwidth=link * 1e9, has_fp8=fp8)
+        # TFLOP/s; GB/s; the GiB that CUDA reports, which are fewer than the sheet's; the link's GB/s, one way.
+        for name, teraflops, bandwidth, memory, link, fp8 in [
+            ("T4", 65, 320, 14.74, 16, False),
+            ("L4", 121, 300, 22.0, 32, True),
+            ("RTX-3090", 71, 936, 23.7, 32, False),  # with sums in float32, as torch takes them
+            ("A6000", 155, 768, 47.5, 32, False),
+            ("L40S", 362, 864, 44.5, 32, True),
+            ("A100-40GB", 312, 1555, 39.5, 300, False),  # SXM, as are those below
+            ("A100-80GB", 312, 2039, 79.2, 300, False),
+            ("H100", 989, 3350, 79.2, 450, True),
+            ("GH200", 989, 4000, 95.0, 450, True),
+            ("H200", 989, 4800, 139.8, 450, True),
+            ("B200", 2250, 7700, 178.4, 900, True),
         ]
     }
 )
@@ -95,7 +110,9 @@ def this_machine() -> Hardware:
         run = generate(model, [[n] for n in range(count)], max_new_tokens=24, eos_token_id=None, kernel=kernel)
         seconds.append(min(pass_.seconds for pass_ in run.trace))
     memory = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-    measured = Hardware(flops, bandwidth, memory, THIS_MACHINE, flops_reached=0.7, bandwidth_reached=0.9)
+    measured = Hardware(
+        flops, bandwidth, memory, THIS_MACHINE, flops_reached=0.7, bandwidth_reached=0.9, token_seconds=0
+    )
     if device.type == "cpu" and "native" in routines.available():
         measured = replace(measured, fused_tokens=MOST_TOKENS)
     per_row = max(seconds[1] - seconds[0], 0) / (rows - 1)

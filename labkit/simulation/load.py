@@ -1,28 +1,20 @@
-"""Requests without text: when each arrives, how long its prompt is, and how long its reply."""
+"""Requests without text: when each arrives, how long its prompt and its reply are, and what it shares with others."""
 
-import math
 import random
-import re
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from numbers import Integral, Real
-from os import PathLike
+from numbers import Integral
 from typing import Any
 
-from labkit.data.sources import read_table
-from labkit.data.tables import ReadOptions, as_text, read_answers
+from labkit.data.tables import MAX_ROWS
 from labkit.errors import LabkitError
+from labkit.foundation.option_values import number, whole
 
 MAX_TOKENS = 50_000_000  # in all; each is a place in a list
-COLUMNS = {
-    "prompt": ("num_prefill_tokens", "ContextTokens", "prompt_tokens", "prompt_length"),
-    "reply": ("num_decode_tokens", "GeneratedTokens", "new_tokens", "output_length"),
-    "arrival": ("arrived_at", "arrival"),
-}
-
-
-class LoadOptions(ReadOptions):
-    usual_names = COLUMNS["prompt"]
+RATE = number("a number of requests per second, from 0.001 to 1,000,000,000", lambda x: 1e-3 <= x <= 1e9)
+SEED = number("a whole number", lambda x: isinstance(x, Integral), int)
+Pieces = tuple[tuple[Hashable, int], ...]  # what a prompt begins with, by name and length. Equal names are equal tokens
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,31 +22,57 @@ class Load:
     lengths: list[tuple[int, int]]  # of each prompt and its reply
     arrivals: list[float]  # seconds
     name: str = "Requests"
+    shared: Sequence[Pieces] = ()  # of each prompt, or empty
+    prefilled: int = 0  # so many of the first requests bring their prompt's keys along, as from another server
+    notes: tuple[str, ...] = ()  # how it was read, and what was left out
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def take(self, count: int) -> "Load":
-        return replace(self, lengths=self.lengths[:count], arrivals=self.arrivals[:count])
+    def pieces(self, index: int) -> Pieces:
+        return self.shared[index] if self.shared else ()
 
-    def at(self, rate: float, seed: int = 0) -> "Load":
+    def pick(self, indices: Sequence[int]) -> "Load":
+        return replace(
+            self,
+            lengths=[self.lengths[index] for index in indices],
+            arrivals=[self.arrivals[index] for index in indices],
+            shared=list(map(self.pieces, indices)),
+            prefilled=sum(index < self.prefilled for index in indices),
+        )
+
+    def take(self, count: int) -> "Load":
+        return self.pick(range(len(self))[: whole(0).checked("count", count)])
+
+    def within(self, tokens: int) -> "Load":
+        """Without the requests whose prompt and reply together are longer."""
+        tokens = whole(1).checked("tokens", tokens)
+        kept = self.pick([index for index, pair in enumerate(self.lengths) if sum(pair) <= tokens])
+        note = f"left out {len(self) - len(kept):,} of over {tokens:,} tokens"
+        return replace(kept, notes=(*self.notes, note)) if len(kept) < len(self) else self
+
+    def behind(self, tokens: int) -> "Load":
+        """Every prompt gets the same system prompt of so many tokens in front of it."""
+        tokens = whole(0).checked("tokens", tokens)
+        shared = [(("system prompt", tokens), *self.pieces(index)) for index in range(len(self))]
+        return replace(self, lengths=[(tokens + prompt, reply) for prompt, reply in self.lengths], shared=shared)
+
+    def at(self, rate: float, seed: int | None = 0) -> "Load":
         """The same requests as Poisson arrivals: independent of each other, `rate` a second on average."""
-        if not isinstance(rate, Real) or not 1e-3 <= float(rate) < math.inf:
-            raise LabkitError(f"rate must be a number of requests per second, 0.001 or more, not {rate!r:.80}.")
-        if not isinstance(seed, int | None):
-            raise LabkitError(f"seed must be a whole number, not {seed!r:.80}.")
-        generator = random.Random(seed)
+        rate = RATE.checked("rate", rate)
+        generator = random.Random(None if seed is None else SEED.checked("seed", seed))
         gaps = [generator.expovariate(1) / rate for _ in self.lengths[1:]]
         return replace(self, arrivals=list(accumulate(gaps, initial=0.0))[: len(self)])
 
     def __repr__(self) -> str:
         prompt, reply = (sum(pair[part] for pair in self.lengths) / max(len(self), 1) for part in (0, 1))
-        return f"{self.name}: {len(self):,}, of {prompt:,.0f} prompt tokens and {reply:,.0f} new ones on average"
+        text = f"{self.name}: {len(self):,}, of {prompt:,.0f} prompt tokens and {reply:,.0f} new ones on average"
+        span = max(self.arrivals, default=0)
+        return "; ".join([text + f", over {span:,.0f} s" * (span >= 1), *self.notes])
 
 
-def as_load(given: Any) -> Load:
-    if isinstance(given, str | PathLike):
-        given = read_load(given)
+def checked_load(given: Any) -> Load:
+    """From a `Load`, or from pairs of lengths."""
     pairs = given.lengths if isinstance(given, Load) else given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(pairs, list | tuple):
         raise LabkitError(f"Expected a list of (prompt, new) lengths, a file or a Run, not a {type(given).__name__}.")
@@ -62,51 +80,15 @@ def as_load(given: Any) -> Load:
         is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(n, Integral) for n in pair)
         if not is_pair or pair[0] < 1 or pair[1] < 0:
             raise LabkitError(f"Request {index} is {pair!r:.60}. Give two whole numbers: (prompt tokens, new tokens).")
-    if sum(map(sum, pairs)) > MAX_TOKENS:
-        raise LabkitError(f"The requests hold more than {MAX_TOKENS:,} tokens, the limit of a simulation. Take fewer.")
     return given if isinstance(given, Load) else Load([(int(a), int(b)) for a, b in pairs], [0.0] * len(pairs))
 
 
 def chat_load(count: int, seed: int = 0) -> Load:
     """Made-up lengths, spread as a chat service's are: most are modest, and a few are very long."""
-    generator = random.Random(f"load {seed}")
+    count, generator = whole(0, MAX_ROWS).checked("count", count), random.Random(f"load {seed}")
 
     def length(median: int, spread: float, most: int) -> int:
         return min(max(round(median * generator.lognormvariate(0, spread)), 4), most)
 
     lengths = [(length(800, 0.7, 3000), length(150, 0.8, 1000)) for _ in range(count)]
     return Load(lengths, [0.0] * count, "Made-up chat requests")
-
-
-def read_load(path: str | PathLike[str]) -> Load:
-    """A table with a column of prompt lengths, one of reply lengths and, if you have it, one of arrival seconds."""
-    table = read_table(path, LoadOptions())
-    columns: dict[str, list[float]] = {"arrival": [0.0] * len(table.rows)}
-    for what, names in COLUMNS.items():
-        column = table.guess(names, "Keep one of them.")
-        if column is None and what != "arrival":
-            raise LabkitError(f"{table.name} has no column of {what} lengths. Name it {' or '.join(names)}.")
-        if column:
-            # Lengths are whole, so a mark in one can only group thousands.
-            texts = read_answers(table, table.rows, column, None) if what == "arrival" else None
-            texts = texts or [_ungrouped(as_text(row.cells.get(column))) for row in table.rows]
-            places = (f"{table.name}, {row.place}: {column}" for row in table.rows)
-            columns[what] = [_number(text, place, what != "arrival") for text, place in zip(texts, places, strict=True)]
-    if not table.rows:
-        raise LabkitError(f"{table.name} holds no requests. Add at least one.")
-    lengths = [(int(prompt), int(reply)) for prompt, reply in zip(columns["prompt"], columns["reply"], strict=True)]
-    first = min(columns["arrival"])
-    return Load(lengths, [arrival - first for arrival in columns["arrival"]], table.name)
-
-
-def _ungrouped(text: str) -> str:
-    return re.sub(r"(?<=\d)[.,'’\s](?=\d{3}(?!\d))", "", text.strip()).replace(",", ".")
-
-
-def _number(text: str, place: str, whole: bool) -> float:
-    try:
-        if 0 <= (number := float(text)) < 1e12 and (number.is_integer() or not whole):
-            return number
-    except ValueError:
-        pass
-    raise LabkitError(f"{place} is {text!r:.40}. Give a {'whole ' if whole else ''}number, 0 or more.")

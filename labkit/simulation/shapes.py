@@ -1,9 +1,8 @@
 """A model as the cost model sees it: a handful of sizes, counted from its config."""
 
-import math
+import json
 import os
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from types import MappingProxyType
@@ -12,15 +11,19 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from labkit.errors import LabkitError, unknown
+from labkit.errors import LabkitError, describe, unknown
 from labkit.foundation.models import hub, traits
+from labkit.foundation.models.loading import quietly
 from labkit.foundation.models.model import Model
+from labkit.simulation.caches import CacheShape, count_cache
+from labkit.simulation.formats import Bits, stored_bits
 
 SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 # The model type, those sizes, the context, and whatever else differs from the type's defaults.
 BUILT_IN: MappingProxyType[str, tuple[str, tuple[int, ...], int, dict[str, Any]]] = MappingProxyType(
     {
         "llama-2-7b": ("llama", (4096, 11008, 32, 32, 32, 32000), 4096, {}),
+        "llama-2-70b": ("llama", (8192, 28672, 80, 64, 8, 32000), 4096, {}),
         "llama-3-8b": ("llama", (4096, 14336, 32, 32, 8, 128256), 8192, {}),
         "llama-3-70b": ("llama", (8192, 28672, 80, 64, 8, 128256), 8192, {}),
         "llama-3.2-1b": ("llama", (2048, 8192, 16, 32, 8, 128256), 131072, {"tie_word_embeddings": True}),
@@ -34,28 +37,29 @@ BUILT_IN: MappingProxyType[str, tuple[str, tuple[int, ...], int, dict[str, Any]]
         "smollm2-1.7b": ("llama", (2048, 8192, 24, 32, 32, 49152), 8192, {"tie_word_embeddings": True}),
     }
 )
-COVERED_LAYERS = {"full_attention", "sliding_attention"}
+EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 
 
 @dataclass(frozen=True)
 class Shape:
     name: str
     layers: int
+    hidden_size: int
+    heads: int
     weights: int  # all that must fit into memory
     body: int  # those that every token meets
     head: int  # those that only a token with logits meets
     experts: int  # those of all the routed experts
     expert_share: float  # the part of them that one token meets
-    cached_numbers: int  # of one token in one layer
-    key_heads: int
-    attention_width: int  # the numbers that a query and its result hold, over all heads
-    layer_windows: tuple[int | None, ...]
+    cache: CacheShape
     context: int | None
+    quantization: str = ""  # the name of the format that its weights are stored in, if not in 16 bits
+    stored: Bits | None = None  # None also if that format is not understood
 
-    @property
-    def windows(self) -> list[tuple[float, int]]:
-        """Each window, and how many layers have it."""
-        return [(window or math.inf, layers) for window, layers in Counter(self.layer_windows).items()]
+    def weight_bytes(self, bits: Bits) -> float:
+        tables = self.weights - self.body - self.experts
+        return (self.body * bits.body + self.experts * bits.experts + tables * bits.tables) / 8
 
 
 def find_shape(given: Any) -> Shape:
@@ -63,77 +67,81 @@ def find_shape(given: Any) -> Shape:
         return given
     if isinstance(given, Model | PreTrainedModel):
         model = given if isinstance(given, Model) else Model(given)
-        return _count(model.name, model.hf.config, None if model.quantization else model.hf)
+        shape = _of_config(model.name, model.hf.config)
+        if not model.quantization:
+            return shape
+        bits = 8 * model.weight_bytes / shape.weights
+        return replace(shape, quantization=str(model.quantization), stored=Bits(bits, bits, bits))
     if isinstance(given, PreTrainedConfig):
-        return _count(Path(given.name_or_path or "").name or given.model_type, given)
+        return _of_config(Path(given.name_or_path or "").name or given.model_type, given)
     if not isinstance(given, str | Path):
         raise LabkitError(f"Expected a model's name, folder, config or labkit.Model, not a {type(given).__name__}.")
-    if str(given).lower() in BUILT_IN:
-        return _built_in(str(given).lower())
+    if (name := str(given).lower()) in BUILT_IN:
+        kind, sizes, context, rest = BUILT_IN[name]
+        settings = dict(zip(SIZES.split(), sizes, strict=False)) | {"max_position_embeddings": context} | rest
+        return _of_config(name, AutoConfig.for_model(kind, **settings))
     source = os.path.expanduser(given)
     try:
-        return _count(Path(source).name, hub.read_config(source))
+        config = hub.read_config(source)
     except LabkitError as error:
-        if "/" in source or Path(source).is_dir() or "Cannot simulate" in str(error):
+        if "/" in source or Path(source).exists():
             raise
         raise unknown("model", given, BUILT_IN) from error
+    return _of_config(Path(source.removesuffix("config.json") or ".").absolute().name, config)
 
 
-def built_in_config(name: str) -> PreTrainedConfig:
-    kind, sizes, context, rest = BUILT_IN[name]
-    settings = dict(zip(SIZES.split(), sizes, strict=False)) | {"max_position_embeddings": context} | rest
-    return AutoConfig.for_model(kind, **settings)
-
-
-@lru_cache(len(BUILT_IN))
-def _built_in(name: str) -> Shape:
-    return _count(name, built_in_config(name))
-
-
-def _count(name: str, whole: Any, hf: Any = None) -> Shape:
+def _of_config(name: str, whole: Any) -> Shape:
     config = traits.text_config(whole)
-    odd_layers = set(getattr(config, "layer_types", None) or ()) - COVERED_LAYERS
-    if whole.is_encoder_decoder or not traits.keeps_keys(config) or odd_layers or hasattr(config, "index_topk"):
-        kind = f"has layers of the kind {min(odd_layers)}" if odd_layers else "is not a plain decoder with a KV cache"
-        raise LabkitError(f"Cannot simulate {name}: it {kind}, which the cost model does not cover.")
-    if hf is None or config is not whole:
+    if whole.is_encoder_decoder:
+        raise LabkitError(f"Cannot size {name}: it is an encoder-decoder, and only decoders are covered.")
+    if not traits.has_state(config) and not traits.keeps_keys(config):
+        raise LabkitError(f"{name} has no KV cache: it is an encoder, or has no attention heads. Name a decoder.")
+    quantization = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None) or {}
+    quantization = quantization if isinstance(quantization, dict) else quantization.to_dict()
+    kind: Any = type(config)
+    return _count(name, kind, *(json.dumps(each, default=str) for each in (config.to_dict(), quantization)))
+
+
+@lru_cache(64)  # which is why the settings come as text
+def _count(name: str, kind: type[PreTrainedConfig], settings: str, quantization: str) -> Shape:
+    with quietly():
         try:
+            config = kind.from_dict(json.loads(settings))
             with torch.device("meta"):  # shapes without numbers
-                hf = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        except ValueError:
-            raise LabkitError(f"Cannot simulate {name}: transformers has no causal model of its type.") from None
-    if getattr(hf, "_is_stateful", False) or getattr(config, "num_kv_shared_layers", 0):
-        raise LabkitError(f"Cannot simulate {name}: the cost model does not cover a state, or keys that layers share.")
+                choices = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
+                hf = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, trust_remote_code=False, **choices)
+        except Exception as failure:
+            raise LabkitError(f"Cannot size {name}: transformers cannot build it: {describe(failure)}.") from None
+        cache = count_cache(name, hf.eval())
     head = hf.get_output_embeddings().weight
     tables = {id(module.weight) for module in hf.modules() if isinstance(module, torch.nn.Embedding)} | {id(head)}
-    sizes = {path: weight.numel() for path, weight in hf.named_parameters() if id(weight) not in tables}
-    experts = sum(size for path, size in sizes.items() if ".experts." in path)
-    heads = config.num_attention_heads
-    cached = traits.cached_numbers(config)
-    if rank := getattr(config, "kv_lora_rank", None):  # each head works on the latent vector itself
-        key_heads, width = 1, heads * (cached + rank)
-    else:
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        key_heads, width = max(cached // (2 * head_dim), 1), 2 * heads * head_dim
+    weights = {path: weight for path, weight in hf.named_parameters() if id(weight) not in tables}
+    count, chosen = _first(config, EXPERTS), _first(config, CHOSEN_EXPERTS)
+    routed = {path for path, each in weights.items() if ".experts." in path or (each.ndim, len(each)) == (3, count)}
+    if routed and not (count and chosen):
+        raise LabkitError(f"Cannot size {name}: its config does not say how many experts a token visits.")
+    body = {path: weight.numel() for path, weight in weights.items() if path not in routed}
+    experts = {path: weights[path].numel() for path in routed}
+    stored = json.loads(quantization)
     return Shape(
         name=name,
         layers=traits.layer_count(config),
+        hidden_size=head.shape[1],
+        heads=_first(config, ("num_attention_heads", "num_heads")) or head.shape[1],
         weights=sum(weight.numel() for weight in hf.parameters()),
-        body=sum(sizes.values()) - experts,
+        body=sum(body.values()),
         head=head.numel(),
-        experts=experts,
-        expert_share=_expert_share(name, config) if experts else 0.0,
-        cached_numbers=cached,
-        key_heads=key_heads,
-        attention_width=width,
-        layer_windows=tuple(traits.layer_windows(config)),
-        context=traits.context_limit(config)[0],
+        experts=sum(experts.values()),
+        expert_share=chosen / count if routed else 0.0,
+        cache=cache,
+        context=_first(config, traits.CONTEXT_KEYS) or None,
+        quantization=str(stored.get("quant_method", "an unnamed format")) if stored else "",
+        stored=stored_bits(stored, body, experts),
     )
 
 
-def _expert_share(name: str, config: Any) -> float:
-    names = ("n_routed_experts", "num_local_experts", "num_experts")
-    total = next((count for key in names if (count := getattr(config, key, None))), None)
-    if not total or not getattr(config, "num_experts_per_tok", None):
-        raise LabkitError(f"Cannot simulate {name}: its config does not say how many experts a token visits.")
-    return config.num_experts_per_tok / total
+def _first(config: Any, names: tuple[str, ...]) -> int:
+    """The first of these settings that is a number above 0, or else 0."""
+    settings = config.to_dict()
+    values = (settings.get(config.attribute_map.get(name, name)) for name in names)
+    return next((value for value in values if isinstance(value, int) and value > 0), 0)

@@ -1,18 +1,20 @@
 """Stand-ins for what needs a model or takes time. Everything else in a simulation is the engine itself."""
 
+import math
 import random
 from dataclasses import dataclass
 
 import torch
 
-from labkit.foundation.request.memory import Sizes
+from labkit.foundation.request.memory import Memory, Sizes
 from labkit.simulation.cost import Cost
 from labkit.textbook.caches.dynamic import DynamicStore
-from labkit.textbook.caches.store import SlotTable
+from labkit.textbook.caches.paged import PagedStore
+from labkit.textbook.caches.store import SlotTable, Store
 from labkit.textbook.device import Clock
-from labkit.textbook.loop import Engine, Parts
+from labkit.textbook.loop import Engine, Listener, Parts
 from labkit.textbook.passes import ModelRunner, Pass
-from labkit.textbook.row import Choice, SamplePoint
+from labkit.textbook.row import Choice, Row, SamplePoint
 from labkit.textbook.speculation.drafters import ModelDrafter
 
 END, RIGHT, WRONG, FIRST_PROMPT_ID = 0, 1, 2, 3  # the ids of a simulation
@@ -44,15 +46,80 @@ class VirtualRunner(ModelRunner):
 
     def cache_bytes(self) -> int:
         store = self.store
+        states = len(store.tables) * self.sizes.state
         if isinstance(store, DynamicStore) and (store.capacity or self.role == "draft"):
-            return sum(size * len(store.held[window]) for window, size in self.sizes.layers)
-        return store.capacity * self.sizes.token
+            return states + sum(size * len(store.held[window]) for window, size in self.sizes.layers)
+        return states + (store.capacity * self.sizes.token if self.sizes.layers else 0)
+
+
+class WindowedPagedStore(PagedStore):
+    """A server's paged cache gives a sliding layer's blocks back once they have left its window.
+
+    The block tables stay whole, and what those layers would give back is counted as room. A slot that only some layers
+    hold counts for their share of a slot.
+    """
+
+    def __init__(self, block_size: int, memory: Memory, chunk_size: int | None) -> None:
+        super().__init__(torch.device("cpu"), block_size)
+        self.limit, self.chunk_size = memory.slots, chunk_size or math.inf
+        self.shares = {window: share for window, share in memory.sizes.shares.items() if window}
+        self.freed = self.blocks = 0
+
+    def compact(self) -> None:
+        size, freed = self.block_size, 0.0
+        for window, share in self.shares.items():
+            tails = (table.slots[max(len(table) - window + 1, 0) // size * size :: size] for table in self.tables)
+            freed += share * size * (len(self.references) - len(set().union(*tails)))
+        self.freed = int(freed)
+
+    def cost(self, table: SlotTable, count: int) -> int:
+        """A long prompt comes in chunks, so a sliding layer never holds all of it."""
+        whole = super().cost(table, count)
+        spared = (share * max(count - window - self.chunk_size, 0) for window, share in self.shares.items())
+        return whole - int(sum(spared)) if count > self.chunk_size else whole
+
+    def grow(self) -> None:
+        self.free.append(self.blocks)
+        self.blocks += 1
+
+    def extend(self, table: SlotTable, count: int) -> None:
+        super().extend(table, count)
+        self.capacity = max(self.capacity, len(self.references) * self.block_size - self.freed)
+
+    @property
+    def room(self) -> float:
+        return super().room + self.freed
+
+    @property
+    def used(self) -> int:
+        return max(super().used - self.freed, 0)
+
+    def cache_groups(self) -> list[list[int]]:
+        return [list(range(self.blocks * self.block_size))]
+
+
+@dataclass(frozen=True)
+class Handover(Listener):
+    """Gives the first rows the keys of their prompts, as if another server had computed them."""
+
+    store: Store
+    rows: int
+
+    def begin(self, rows: list[Row]) -> None:
+        for row in rows:
+            if 0 <= row.index < self.rows and not row.was_preempted:
+                table, missing = row.slot_table, row.unfed - 1  # the last token is fed, for its logits
+                while missing and self.store.cost(table, missing) > self.store.room:  # those few are computed
+                    missing -= 1
+                self.store.extend(table, missing)
+                table.cached = table.draft_cached = len(table)
+                self.store.compact()
 
 
 class Guesses:
     """Each is right with the given chance."""
 
-    def __init__(self, acceptance: float, seed: int) -> None:
+    def __init__(self, acceptance: float, seed: int | None) -> None:
         self.acceptance, self.random = acceptance, random.Random(seed)
 
     def __call__(self, tokens: list[int], count: int) -> list[int]:

@@ -1,12 +1,10 @@
 """Tiny random models with recurrent layers. They say nothing sensible, but their caches are real."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, logging
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from labkit.errors import LabkitError
+from labkit.foundation.models.loading import quietly
 from labkit.foundation.models.model import Model
 from labkit.foundation.request.generate import generate
 
@@ -37,17 +35,6 @@ def tiny_hybrid(layers: str) -> Model:
         hf = AutoModelForCausalLM.from_config(config)
     hf.name_or_path = f"tiny random {layers}"
     model = Model(hf.eval())
-    with no_kernel_advice():
+    with quietly():
         generate(model, [[0, 1]], max_new_tokens=2)
     return model
-
-
-@contextmanager
-def no_kernel_advice() -> Iterator[None]:
-    """At its first call, a recurrent layer advises installing GPU kernels. They would be of no use to a toy."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)

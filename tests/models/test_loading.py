@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 import labkit
 from labkit import LabkitError
 from labkit.foundation.kernels import routines
-from labkit.foundation.models.traits import cache_bytes_per_token
+from labkit.simulation.shapes import find_shape
 from tests.support.tiny import FAMILIES, PATHS, alone, assert_exact, build, ids, run_path, talking, tiny, with_prefix
 
 PROMPTS = with_prefix(6, 2, 5, 5)
@@ -228,7 +228,7 @@ def test_remote_code_is_not_run(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_cache_calculator_matches_real_tensors(family):
     real = labkit.generate(tiny(family), [ids(5)], max_new_tokens=1, cache="dynamic").trace.peak_cache_bytes
-    assert real == 5 * cache_bytes_per_token(tiny(family).hf.config)
+    assert real == 5 * 4 * find_shape(tiny(family)).cache.numbers_per_token
 
 
 def test_the_engine_loads_no_plotting_or_notebook_library():

@@ -1,6 +1,7 @@
 """How good, and how quick, the simulator is. Each study yields the lines of its report."""
 
 import csv
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,70 +12,87 @@ import torch
 from labkit.cli.races.inputs import Inputs
 from labkit.data import builtin
 from labkit.errors import LabkitError
+from labkit.foundation.request.backend import Backend
 from labkit.foundation.request.generate import generate
 from labkit.foundation.timing import timed
 from labkit.simulation.cost import Cost
-from labkit.simulation.hardware import DEVICES, Hardware
-from labkit.simulation.load import chat_load, read_load
+from labkit.simulation.deployment import Deployment
+from labkit.simulation.hardware import DEVICES
+from labkit.simulation.load import chat_load
 from labkit.simulation.shapes import find_shape
 from labkit.simulation.simulate import simulate
+from labkit.simulation.traces import read_load
 
-FITTED_ON = "llama-2-7b"
-MODELS = {"meta-llama/Llama-2-7b-hf": FITTED_ON, "Qwen/Qwen2-7B": "qwen2-7b"}
+MODELS = {
+    "meta-llama/Llama-2-7b-hf": "llama-2-7b",
+    "meta-llama/Llama-2-70b-hf": "llama-2-70b",
+    "meta-llama/Meta-Llama-3-8B": "llama-3-8b",
+    "mistralai/Mixtral-8x7B-v0.1": "mixtral-8x7b",
+    "Qwen/Qwen2-7B": "qwen2-7b",
+}
 GPUS = {"Nvidia A100 GPU": "A100-40GB", "Nvidia H100 GPU": "H100", "Nvidia GH200 GPU": "GH200"}
-CONSTANTS = ("flops_reached", "bandwidth_reached", "pass_seconds", "row_seconds")
+# Where the search starts. The first constants are fitted on runs in 16 bits, and the last on those in FP8.
+START = dict(bandwidth_reached=0.85, pass_seconds=3e-3, row_seconds=6e-5, token_seconds=1e-8, all_reduce_seconds=1e-5)
+START_FP8 = dict(rounding_seconds=1e-5)
 
 
 @dataclass(frozen=True)
 class Measured:
     """A published run, with the work that the simulated scheduler does for it. No constant changes that work."""
 
-    model: str
-    hardware: Hardware
+    kind: str
+    is_fitted: bool  # Llama-2-7B's are. FP8 was measured with one model only, so its shorter runs are
+    cost: Cost
     seconds: float
     work: np.ndarray  # [parts of passes, 2]: the bytes read and the operations
     passes: int
-    row_passes: int
+    tokens: float  # fed in the average pass
+    rows: float
+    held: float  # the tokens that its rows hold
 
     def error(self, constants: dict[str, float]) -> float:
-        own = replace(self.hardware, **constants)  # type: ignore[arg-type]
-        speeds = np.array([own.bandwidth * own.bandwidth_reached, own.flops * own.flops_reached])
-        overhead = self.passes * own.pass_seconds + self.row_passes * own.row_seconds
-        return ((self.work / speeds).max(1).sum() + overhead) / self.seconds - 1
+        own = replace(self.cost.hardware, **constants)  # type: ignore[arg-type]
+        cost = replace(self.cost, hardware=own)
+        working = (self.work * cost.timed(1, 1)).max(1).sum()
+        # These two are linear, so the average pass stands for all.
+        others = cost.all_reduces(self.tokens) + cost.overhead(self.rows, self.held)
+        return (working + self.passes * others) / self.seconds - 1
 
 
 def measured_runs(path: object) -> list[Measured]:
-    """LLM-Inference-Bench's table of vLLM runs."""
+    """One of LLM-Inference-Bench's tables of vLLM runs."""
     with open(str(path), newline="", encoding="utf-8-sig") as file:
         try:
-            return [_measured(row) for row in csv.DictReader(file)]
-        except (KeyError, ValueError) as error:
+            return [_measured({name.lower(): cell for name, cell in row.items()}) for row in csv.DictReader(file)]
+        except (KeyError, ValueError, AttributeError) as error:
             raise LabkitError(f"{path} is not a table of LLM-Inference-Bench's runs ({error!r}).") from None
 
 
 def _measured(row: dict[str, str]) -> Measured:
-    name, hardware, length = MODELS[row["Model"]], DEVICES[GPUS[row["Hardware"]]], int(row["Input Output Length"])
-    trace = simulate(name, [(length, length)] * int(row["Batch Size"]), hardware=hardware).trace
-    shape, work = find_shape(name), []
+    name, hardware, length = MODELS[row["model"]], DEVICES[GPUS[row["hardware"]]], int(row["input output length"])
+    gpus, bits = int(row["num of hardware"]), 8 if "fp8" in row.get("kv_cache_dtype", "") else None
+    trace = simulate(name, [(length, length)] * int(row["batch size"]), hardware=hardware, gpus=gpus, bits=bits).trace
+    cost = Deployment(find_shape(name), None, hardware, gpus, bits, None).cost("target", Backend("packed", "paged"))
 
-    class Noting(Cost):
+    class Counting(Cost):
         def timed(self, bytes_read: float, operations: float) -> tuple[float, float]:
-            work.append((bytes_read, operations))
-            return 0.0, 0.0
+            return bytes_read, operations
 
-    for pass_ in trace:
-        Noting(shape, hardware, 2, 2).seconds(pass_)
-    rows = sum(len(pass_.feeds) for pass_ in trace)
-    return Measured(name, hardware, float(row["Latency"]), np.array(work), len(trace), rows)
+    counting = Counting(**vars(cost))
+    work = np.array([part for pass_ in trace for part in counting.work(pass_)])
+    kind = "FP8" if bits else "several GPUs" if gpus > 1 else "one GPU"
+    is_fitted = length <= 256 if bits else name == "llama-2-7b"
+    feeds = trace.feeds()
+    averages = (total / len(trace) for total in (trace.tokens_computed, len(feeds), sum(feed.end for feed in feeds)))
+    return Measured(kind, is_fitted, cost, float(row["latency"]), work, len(trace), *averages)
 
 
-def fit(runs: list[Measured]) -> dict[str, float]:
+def fit(runs: list[Measured], best: dict[str, float]) -> dict[str, float]:
     """The constants with the least mean relative error, by trying smaller and smaller changes to each."""
 
     def loss(constants: dict[str, float]) -> float:
         return sum(abs(run.error(constants)) for run in runs)
 
-    best = dict(zip(CONSTANTS, (0.5, 0.8, 2e-3, 50e-6), strict=True))
     for change in (0.2, 0.1, 0.05, 0.02, 0.01):
         while True:
             tries = [best | {name: min(best[name] * (1 + sign * change), 1)} for name in best for sign in (1, -1)]
@@ -85,16 +103,24 @@ def fit(runs: list[Measured]) -> dict[str, float]:
     return best
 
 
+def errors(runs: list[Measured]) -> Iterator[str]:
+    for start, is_fp8 in ((START, False), (START_FP8, True)):
+        if fitted := [run for run in runs if run.is_fitted and run.cost.bits.is_fp8 == is_fp8]:
+            yield "Fitted again: " + ", ".join(f"{name} {value:.3g}" for name, value in fit(fitted, start).items())
+    groups = defaultdict(list)
+    for run in runs:
+        for part in ["fitted on"] if run.is_fitted else ["held out", f"held out, {run.cost.shape.name}"]:
+            groups[f"{run.kind}, {part}"].append(abs(run.error({})))
+    yield "The error of labkit's constants against the measured runs:"
+    for name, found in sorted(groups.items()):
+        middle, high = np.percentile(found, (50, 90))
+        yield f"  {name}, {len(found)} runs: median {middle:.1%}, 90th percentile {high:.1%}, worst {max(found):.0%}"
+
+
 def cost_model(inputs: Inputs) -> Iterator[str]:
     if inputs.data:
-        runs = measured_runs(inputs.find("gpu-latencies*"))
-        fitted = fit([run for run in runs if run.model == FITTED_ON])
-        yield f"Fitted on {FITTED_ON}: " + ", ".join(f"{name} {value:.3g}" for name, value in fitted.items())
-        yield "The error of labkit's constants against the measured runs:"
-        for name in MODELS.values():
-            errors = [abs(run.error({})) for run in runs if run.model == name]
-            middle, high = np.percentile(errors, (50, 90))
-            yield f"  {name}, {len(errors)} runs: median {middle:.1%}, 90th percentile {high:.1%}"
+        paths: list[object] = [*sorted(inputs.data.glob("gpu-latencies*.csv"))] or [inputs.find("gpu-latencies*")]
+        yield from errors([run for path in paths for run in measured_runs(path)])
     model = inputs.model()
     tasks = {"one row": inputs.random_task(1, 0, (40, 40), 48), "16 rows": inputs.random_task(16, 0, (20, 120), 24)}
     tasks["a long prompt"] = inputs.random_task(1, 0, (1500, 1500), 8)

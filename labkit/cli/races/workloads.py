@@ -14,10 +14,10 @@ from labkit.data.task import Task
 from labkit.errors import LabkitError
 from labkit.foundation.inputs.adapter import token_ids
 from labkit.foundation.inputs.whisper import SAMPLE_RATE
-from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.names import CPU_MODEL, IMAGE_MODEL, WHISPER, WHISPER_DRAFT
 from labkit.foundation.request.generate import generate
+from labkit.simulation.shapes import find_shape
 from labkit.teaching.images import ask, with_crops
 from labkit.textbook.device import free_gpu_bytes
 
@@ -64,9 +64,11 @@ class Entries:
 
     def rows_that_fit(self) -> int:
         """Half as much again as a row's cache is for its activations."""
-        per_token = traits.cache_bytes_per_token(self.model.config, self.model.dtype.itemsize)
+        if self.model.device.type != "cuda":
+            return 512
+        per_token = find_shape(self.model).cache.numbers_per_token * self.model.dtype.itemsize
         per_row = 1.5 * per_token * (max(map(len, self.prompts)) + self.new_tokens)
-        return int(free_gpu_bytes(self.model.device) / per_row) if self.model.device.type == "cuda" else 512
+        return int(free_gpu_bytes(self.model.device) / max(per_row, 1))
 
     def generate_alone(self, **settings: Any) -> peers.Tokens:
         """One row at a time, which is all that transformers' speculation takes."""

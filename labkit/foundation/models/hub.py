@@ -128,13 +128,27 @@ def fetching() -> Iterator[None]:
 
 
 def read_config(source: str) -> Any:
-    """A model's config, without its weights. One that is already here needs no network."""
+    """A model's config, from a name, a folder or the file itself. One that is already here needs no network."""
     try:
-        offline = _cached(source, "config.json") is not None or not check_reachable(source)
+        offline = os.path.isfile(source) or _cached(source, "config.json") is not None or not check_reachable(source)
         with patiently():
-            return transformers.AutoConfig.from_pretrained(source, local_files_only=offline, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+            settings, _ = transformers.PreTrainedConfig.get_config_dict(source, local_files_only=offline)
+            if settings.get("model_type") in transformers.CONFIG_MAPPING:
+                return transformers.AutoConfig.from_pretrained(
+                    source, local_files_only=offline, trust_remote_code=False
+                )
+        # Some makers give a known architecture a type of their own.
+        for architecture in settings.pop("architectures", None) or ():
+            if kind := getattr(getattr(transformers, architecture, None), "config_class", None):
+                return kind.from_dict(settings | {"model_type": kind.model_type})
+    except LabkitError:
+        raise
+    except Exception as error:  # a config's own checks raise errors of many kinds
         raise explain(source, error) from error
+    raise LabkitError(
+        f"transformers {transformers.__version__} does not know the model type of {source}, "
+        f"{settings.get('model_type')!r:.80}. Check that it is a model's config.json, or upgrade transformers."
+    )
 
 
 def is_downloaded(name: str) -> bool:

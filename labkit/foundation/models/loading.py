@@ -175,3 +175,14 @@ def _tokenizer(source: str, common: dict[str, Any]) -> Any:
     if folder.is_dir() and not any(any(folder.glob(files)) for files in ("tokenizer*", "vocab*", "*.model")):
         return None
     return transformers.AutoTokenizer.from_pretrained(source, **common)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' advice, such as which GPU kernels to install. It is of no use for a toy or a part."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -93,25 +93,6 @@ def keeps_keys(config: Any) -> bool:
     return hasattr(config, "num_attention_heads") and hasattr(config, "vocab_size")
 
 
-def cached_numbers(config: Any) -> int:
-    """What one attention layer keeps of a token: a key and a value for each key head."""
-    if rank := getattr(config, "kv_lora_rank", None):  # latent attention: one short vector, and a key for the position
-        return rank + config.qk_rope_head_dim
-    heads = getattr(config, "decoder_attention_heads", None) or config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    if getattr(config, "new_decoder_architecture", False):  # Falcon's spellings
-        key_heads = config.num_kv_heads
-    elif getattr(config, "multi_query", False):
-        key_heads = 1
-    return key_heads * (head_dim + (getattr(config, "v_head_dim", None) or head_dim))
-
-
-def cache_bytes_per_token(config: Any, bytes_per_number: float = 4) -> float:
-    layers = len(key_windows(config))
-    return layers and layers * cached_numbers(config) * bytes_per_number
-
-
 SOUNDS_LIKE_A_LENGTH = re.compile(
     r"window|chunk|floor|local_att|span|stride|extent|horizon|threshold|budget|compress|context"
     r"|(block|pool|segment)_size|index\w*_top_?k|_tokens$|_len$|length$|positions?(_embeddings)?$"

@@ -20,6 +20,7 @@ from labkit.foundation.models.model import Model
 from labkit.foundation.models.recurrent import RecurrentRunner
 from labkit.foundation.models.runner import BareRunner, TransformersRunner
 from labkit.foundation.models.traits import SPLICE_IMAGES
+from labkit.foundation.options import Options
 from labkit.textbook.caches.dynamic import DynamicPool, DynamicStore
 from labkit.textbook.caches.none import NoStore
 from labkit.textbook.caches.paged import PagedStore
@@ -54,6 +55,10 @@ class Backend:
 
     def windows(self, config: Any) -> list[int | None]:
         return [self.window or own for own in traits.layer_windows(config)]
+
+
+def default_cache(options: Options, otherwise: str) -> str:
+    return options.cache or ("sliding" if options.window else "static" if options.cache_capacity else otherwise)
 
 
 def make_store(backend: Backend, windows: list[int | None], device: torch.device, static_slots: int) -> Store:

@@ -13,7 +13,7 @@ from labkit.foundation.models import traits
 from labkit.foundation.models.model import Model
 from labkit.foundation.models.patch import Patch
 from labkit.foundation.options import Options
-from labkit.foundation.request.backend import Backend
+from labkit.foundation.request.backend import Backend, default_cache
 from labkit.foundation.request.probe import COMPARED, PAST_A_THRESHOLD, SHORT, Probe, distance
 from labkit.textbook.device import put
 from labkit.textbook.row import Row, SamplePoint
@@ -44,12 +44,12 @@ def choose_backend(probe: Probe, options: Options, longest: MaxLengths, notes: l
     for_gpu = options.for_gpu(model.device.type)
     asked = Backend(
         wanted or "packed",
-        options.cache or ("sliding" if options.window else "static"),
+        default_cache(options, "paged" if options.policy else "static"),
         choose_kernels(model, "torch" if options.compile else options.kernel, for_gpu),
         for_gpu=for_gpu,
         variable_length=for_gpu and not options.sink_tokens and runs_variable_length(model.device, model.dtype),
         block_size=options.block_size,
-        cache_bits=options.cache_bits,
+        cache_bits=options.cache_bits or 8,
         window=options.window,
         sinks=options.sink_tokens,
     )

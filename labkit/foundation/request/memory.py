@@ -102,11 +102,12 @@ def _must_be_promised(row: Row, options: Options, backend: Backend, sizes: Sizes
 def _slots_alone(row: Row, options: Options, backend: Backend, sizes: Sizes, prefix_length: int) -> float:
     slots: float = options.cache_capacity or row.slots_needed
     promised = _must_be_promised(row, options, backend, sizes)
-    if backend.cache == "sliding" and not promised:
+    if any(sizes.shares) and not promised:
         at_once = max(min(options.chunk_size or row.prompt_length, row.prompt_length), 1 + (options.draft_tokens or 0))
         kept = {window: window - 1 + backend.sinks + at_once if window else slots for window in sizes.shares}
         slots = sum(share * min(slots, kept[window]) for window, share in sizes.shares.items())
     if backend.cache == "paged":
+        slots += 2 * backend.block_size if any(sizes.shares) else 0  # a window begins and ends inside a block
         slots += -slots % backend.block_size
         slots += backend.block_size if promised and prefix_length else 0  # the prefix keeps a last block of its own
     # An encoder's keys are stacked anew when the batch changes, so for a moment there are two of them.

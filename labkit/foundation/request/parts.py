@@ -25,9 +25,9 @@ from labkit.foundation.request.probe import Probe, distance
 from labkit.foundation.request.reuse import prefix_caching
 from labkit.foundation.results.trace import Trace
 from labkit.textbook.caches.sliding import SlidingStore
+from labkit.textbook.caches.store import Store
 from labkit.textbook.device import Clock, put
 from labkit.textbook.loop import Listener, Parts, Speculation
-from labkit.textbook.preemption import PreemptingScheduler
 from labkit.textbook.row import Processor, Row, SamplePoint
 from labkit.textbook.sampling import DRAWN_SEEDS, Sampler
 from labkit.textbook.scheduler import Scheduler
@@ -41,7 +41,8 @@ from labkit.textbook.speculation.drafters import Drafter, FunctionDrafter, Looku
 def make_parts(job: Job) -> Parts:
     model, options, plan = job.model, job.options, job.plan
     live, trace, clock = [row for row in job.rows if row.limit], Trace(), Clock()
-    scheduler = make_scheduler(live, plan, plan.backend.windows(model.config), model.device, clock)
+    store = make_store_for(plan, plan.backend.windows(model.config), model.device)
+    scheduler = plan.make_scheduler(live, plan.scheduler_config, store, clock)
 
     def runner(model: Model, backend: Backend, **more: Any) -> TransformersRunner:
         if options.cuda_graphs and live and backend.layout == "packed":
@@ -69,15 +70,13 @@ def make_parts(job: Job) -> Parts:
     return Parts(scheduler, runners[0], None if is_greedy else sampler, speculation, listeners)
 
 
-def make_scheduler(
-    rows: list[Row], plan: Plan, windows: list[int | None], device: torch.device, clock: Clock
-) -> Scheduler:
+def make_store_for(plan: Plan, windows: list[int | None], device: torch.device) -> Store:
     memory = plan.memory
     store = make_store(plan.backend, windows, device, memory.static_slots)
     store.limit = memory.slots
     if isinstance(store, SlidingStore):
         store.shares = memory.sizes.shares
-    return (PreemptingScheduler if memory.preempts else Scheduler)(rows, plan.scheduler_config, store, clock)
+    return store
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from labkit.errors import LabkitError
@@ -11,10 +12,12 @@ from labkit.foundation.image_tokens import image_ends
 from labkit.foundation.options import Options
 from labkit.foundation.request.backend import Backend
 from labkit.foundation.request.memory import Memory, Sizes, has_room_to_share, plan_memory
+from labkit.foundation.request.policy import PolicyScheduler
 from labkit.textbook import admission
+from labkit.textbook.preemption import PreemptingScheduler
 from labkit.textbook.prefix_tree import acquire, prefixes_of, share_prefixes, shared_length
 from labkit.textbook.row import Row
-from labkit.textbook.scheduler import SchedulerConfig
+from labkit.textbook.scheduler import Scheduler, SchedulerConfig
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,13 @@ class Plan:
     draft_schedule: str | Callable[[int, int], int]
     draft_tokens: int
     for_gpu: bool
+    make_scheduler: Callable[..., Scheduler]
 
     def settings(self, options: Options) -> dict[str, Any]:
         """The options in force."""
         config = self.scheduler_config
         decided = {"layout": self.backend.layout, "cache": self.backend.cache, "share_prefix": self.share_prefix}
-        decided |= {"continuous": config.continuous, "max_rows": config.max_rows}
+        decided |= {"continuous": config.continuous, "max_rows": config.max_rows, "cache_bits": self.backend.cache_bits}
         decided["tuned_for"] = "gpu" if self.for_gpu else "cpu"
         for name, limit in (("token_budget", config.token_budget), ("pass_tokens", config.pass_tokens)):
             decided[name] = limit if limit < math.inf else None
@@ -62,6 +66,7 @@ def make_plan(rows: list[Row], options: Options, backend: Backend, given: Circum
     # In a rectangle, a newcomer's prompt would pad every decoding row. Rows with a state take turns instead.
     pads_nobody = packed or bool(given.sizes.state and backend.layout != "equal_length")
     continuous = pads_nobody and options.drop_finished if options.continuous is None else options.continuous
+    continuous = continuous or bool(options.policy)
     max_rows = options.max_rows or (256 if given.on_gpu else 32)
     if given.sizes.state and not (options.max_rows or options.memory_limit):
         max_rows = int(max(1, min(max_rows, given.room // (given.sizes.state * options.num_beams))))
@@ -69,7 +74,8 @@ def make_plan(rows: list[Row], options: Options, backend: Backend, given: Circum
     if uneven and not given.takes_pads:
         max_rows = 1
         notes.append("Rows of uneven length need pads, which the model cannot take, so they run one at a time.")
-    budget = options.token_budget or (math.inf if options.memory_limit else max(given.room // given.sizes.token, 1))
+    is_bounded = options.memory_limit or options.policy
+    budget = options.token_budget or (math.inf if is_bounded else max(given.room // given.sizes.token, 1))
     for row in rows:
         # Only a CPU's packed attention never lays the prefix out again for each row.
         own = (options.cache_capacity or row.slots_needed) - (prefix_length if packed and not given.on_gpu else 0)
@@ -89,19 +95,28 @@ def make_plan(rows: list[Row], options: Options, backend: Backend, given: Circum
     )
     schedule = _draft_schedule(rows, options, notes)
     draft_tokens = options.draft_tokens or (16 if schedule == "adaptive" else 5)
-    return Plan(backend, config, share_prefix, prefix_length, memory, schedule, draft_tokens, given.on_gpu)
+    scheduler: Callable[..., Scheduler] = PreemptingScheduler if memory.preempts else Scheduler
+    if options.policy:
+        if given.sizes.arrive_whole or any(row.source_length for row in rows):
+            raise LabkitError("Rows that start from an encoder's keys cannot be preempted. Leave out policy.")
+        scheduler = partial(PolicyScheduler, policy=options.policy, request_of=partial(_request, options))
+    return Plan(backend, config, share_prefix, prefix_length, memory, schedule, draft_tokens, given.on_gpu, scheduler)
+
+
+def _request(options: Options, row: Row) -> admission.Request:
+    cached, stored = row.shared, getattr(options.prefix, "cached_length", None)
+    if stored and not row.slot_table.cached and (options.order or options.policy):  # it changes as the run goes on
+        cached = max(cached, stored(row.tokens[: row.prompt_length - 1]))
+    return admission.Request(row.index, row.arrival, row.source_length or row.prompt_length, row.limit, cached)
 
 
 def _order(rows: list[Row], options: Options, backend: Backend) -> Callable[[Row], Any]:
     name = options.order or ("longest_first" if options.sort else "first_come")
-    policy = name if callable(name) else getattr(admission, name)
-    stored = getattr(options.prefix, "cached_length", lambda tokens: 0)  # a PrefixCache changes as the run goes on
+    rank = name if callable(name) else getattr(admission, name)
     group = {row.parent: row.index for row in reversed(rows)}
 
     def order(row: Row) -> Any:
-        cached = max(row.shared, stored(row.tokens[:-1])) if options.order else row.shared
-        length = row.source_length or row.prompt_length
-        value = policy(admission.Request(row.index, row.arrival, length, row.limit, cached))
+        value = rank(_request(options, row))
         if not all(isinstance(part, int | float) for part in (value if isinstance(value, tuple) else [value])):
             raise LabkitError(f"An order function must return a number or a tuple of numbers, not {value!r:.80}.")
         value = value if isinstance(value, tuple) else (value,)

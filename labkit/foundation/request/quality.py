@@ -24,7 +24,14 @@ from labkit.textbook.row import Choice, Row, SamplePoint
 
 PER_PASS = 120  # tokens that are scored at a time. Only their logits are ever held
 IN_ORDER = {"max_rows": 1, "order": "first_come", "share_prefix": False, "eos_token_id": None, "stop": []}
-IDLE = (*IN_ORDER, "sort", "arrivals", "prefix", *(name for name in OPTIONS if OPTIONS[name].group == SPECULATION))
+IDLE = (
+    *IN_ORDER,
+    "sort",
+    "arrivals",
+    "prefix",
+    "policy",
+    *(name for name in OPTIONS if OPTIONS[name].group == SPECULATION),
+)
 
 
 def quality(

@@ -18,7 +18,7 @@ from labkit.foundation.request.generation_config import left_out
 
 def lossy_options(options: Options) -> Iterator[str]:
     if options.cache == "quantized":
-        yield f"the cache is rounded to {options.cache_bits} bits"
+        yield f"the cache is rounded to {options.cache_bits or 8} bits"
     if options.window:
         yield f"a window of {options.window} is forced on a model without one"
 

@@ -1,5 +1,6 @@
 """A run's figures: as flat dictionaries for `pandas.DataFrame`, as latencies, and against another run."""
 
+import math
 from dataclasses import dataclass
 from statistics import mean
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from labkit.errors import LabkitError
+from labkit.foundation.option_values import number
 from labkit.textbook.passes import Pass
 from labkit.textbook.prefix_tree import common_length
 
@@ -15,7 +17,7 @@ COUNTS = ("tokens_computed", "pad_tokens", "wasted_tokens", "drafted_tokens", "a
 
 def of_run(run: Any) -> dict[str, Any]:
     """The one table of a run's figures. Charts, printed counts and the playground all read it."""
-    waits = [seconds for seconds in run.first_token_seconds() if seconds is not None]
+    waits = [seconds for seconds in run.ttft() if seconds is not None]
     return {
         **{name: run.environment.get(name) for name in ("model", "dtype", "hardware")},
         "rows": len(run.texts),
@@ -46,6 +48,7 @@ def of_rows(run: Any) -> list[dict[str, Any]]:
             "arrival": run.arrivals[row],
             "first_token_seconds": times[0] if times else None,
             "last_token_seconds": times[-1] if times else None,
+            "tpot": tpot(times),
             "estimated": run.estimated,
         }
         for row, times in enumerate(run.token_times())
@@ -77,34 +80,79 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
+def tpot(times: list[float]) -> float | None:
+    """Time per output token: the mean gap after a request's first token, if it has a second."""
+    return (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else None
+
+
 @dataclass(frozen=True, repr=False)
 class Latency:
-    """Time to first token (TTFT) and inter-token latency, in seconds. One value in a hundred exceeds a p99."""
+    """In seconds. One value in a hundred exceeds a p99."""
 
-    first_token_median: float
-    first_token_p99: float
-    between_tokens_median: float
+    ttft_median: float  # over the requests, as are the next five
+    ttft_p99: float
+    tpot_median: float
+    tpot_p99: float
+    end_to_end_median: float
+    end_to_end_p99: float
+    between_tokens_median: float  # inter-token latency, over all gaps. The tokens of an accepted draft come together
     between_tokens_p99: float
     tokens_per_second: float
     requests_per_second: float
     estimated: bool
 
+    first_token_median = property(lambda self: self.ttft_median)
+    first_token_p99 = property(lambda self: self.ttft_p99)
+
     def __repr__(self) -> str:
-        return (
-            f"median TTFT {self.first_token_median * 1e3:,.0f} ms (p99 {self.first_token_p99 * 1e3:,.0f} ms); "
-            f"median inter-token latency {self.between_tokens_median * 1e3:,.0f} ms "
-            f"(p99 {self.between_tokens_p99 * 1e3:,.0f} ms); "
-            f"{self.tokens_per_second:,.0f} tokens/s{' (estimated)' if self.estimated else ''}"
-        )
+        parts = [
+            f"{name} {median * 1e3:,.0f} ms (p99 {p99 * 1e3:,.0f} ms)"
+            for name, median, p99 in [
+                ("median TTFT", self.ttft_median, self.ttft_p99),
+                ("TPOT", self.tpot_median, self.tpot_p99),
+                ("end to end", self.end_to_end_median, self.end_to_end_p99),
+            ]
+        ]
+        return f"{'; '.join(parts)}; {self.tokens_per_second:,.0f} tokens/s{' (estimated)' if self.estimated else ''}"
+
+
+def percentiles(token_times: list[list[float]], percent: float) -> dict[str, float]:
+    """Of each latency, or 0 where there is none."""
+    served = [times for times in token_times if times]
+    values: dict[str, Any] = {
+        "ttft": [times[0] for times in served],
+        "tpot": [each for each in map(tpot, served) if each is not None],
+        "end_to_end": [times[-1] for times in served],
+        "between_tokens": np.concatenate([np.zeros(0), *map(np.diff, served)]),
+    }
+    return {name: float(np.percentile(each, percent)) if len(each) else 0.0 for name, each in values.items()}
 
 
 def summarise(token_times: list[list[float]], seconds: float, estimated: bool) -> Latency:
-    served = [times for times in token_times if times]
-    firsts = np.array([times[0] for times in served])
-    gaps = np.concatenate([np.zeros(0), *map(np.diff, served)])
-    first, between = (np.percentile(each, (50, 99)).tolist() if len(each) else [0.0, 0.0] for each in (firsts, gaps))
-    rates = [count / seconds if seconds else 0.0 for count in (sum(map(len, served)), len(served))]
-    return Latency(first[0], first[1], between[0], between[1], rates[0], rates[1], estimated)
+    return Latency(
+        **{f"{name}_median": each for name, each in percentiles(token_times, 50).items()},
+        **{f"{name}_p99": each for name, each in percentiles(token_times, 99).items()},
+        tokens_per_second=sum(map(len, token_times)) / seconds if seconds else 0.0,
+        requests_per_second=sum(map(bool, token_times)) / seconds if seconds else 0.0,
+        estimated=estimated,
+    )
+
+
+TARGET = number("a number of seconds, above 0", lambda x: x > 0)
+
+
+def meets(token_times: list[list[float]], **targets: float | None) -> list[bool]:
+    """For each request, whether it was served within all the targets."""
+    most = {
+        name: math.inf if each in (None, math.inf) else TARGET.checked(name, each) for name, each in targets.items()
+    }
+    return [
+        bool(times)
+        and times[0] <= most["ttft"]
+        and (tpot(times) or 0) <= most["tpot"]
+        and times[-1] <= most["end_to_end"]
+        for times in token_times
+    ]
 
 
 ROUNDING = 1e-3  # float32 sums taken in another order move a log-probability by less than this

@@ -73,8 +73,29 @@ class Run:
                 times[row] += [pass_.started + pass_.seconds - self.arrivals[row]] * gained
         return times
 
-    def first_token_seconds(self) -> list[float | None]:
+    def ttft(self) -> list[float | None]:
+        """Each row's time to first token, from its arrival."""
         return [times[0] if times else None for times in self.token_times()]
+
+    first_token_seconds = ttft
+
+    def tpot(self) -> list[float | None]:
+        """Each row's time per output token, after its first. None for a row without a second token."""
+        return list(map(figures.tpot, self.token_times()))
+
+    def end_to_end(self) -> list[float | None]:
+        """Each row's time from its arrival to its last token."""
+        return [times[-1] if times else None for times in self.token_times()]
+
+    def meets(
+        self, ttft: float | None = None, tpot: float | None = None, end_to_end: float | None = None
+    ) -> list[bool]:
+        """For each row, whether it was served within these targets, in seconds."""
+        return figures.meets(self.token_times(), ttft=ttft, tpot=tpot, end_to_end=end_to_end)
+
+    def goodput(self, ttft: float | None = None, tpot: float | None = None, end_to_end: float | None = None) -> float:
+        """Requests per second that were served within these targets."""
+        return sum(self.meets(ttft, tpot, end_to_end)) / self.seconds if self.seconds else 0.0
 
     def token_gaps(self) -> list[list[float]]:
         return [[later - earlier for earlier, later in pairwise(times)] for times in self.token_times()]

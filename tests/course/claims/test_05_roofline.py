@@ -55,5 +55,5 @@ def test_the_typed_sizes_are_those_of_the_published_model():
     shape, typed = find_shape("smollm2-1.7b"), {}
     exec(source_with("WEIGHTS = ").partition("def ")[0], typed)
     assert typed["WEIGHTS"] == pytest.approx(shape.weights, rel=0.005)
-    assert typed["CACHE_BYTES"] == 2 * shape.layers * shape.cached_numbers
-    assert typed["ATTENTION_FLOPS"] == 2 * shape.layers * shape.attention_width
+    assert typed["CACHE_BYTES"] == 2 * shape.cache.numbers_per_token
+    assert typed["ATTENTION_FLOPS"] == 2 * sum(layer.width for layer in shape.cache.keys)
