@@ -111,7 +111,10 @@ class Deployment:
         shape, backend = self.part(role, backend)
         frees = backend.cache == "sliding" or self.frees_windows
         layers = [(keys.window if frees else None, self.token_bytes(keys, backend)) for keys in shape.cache.kept]
-        return Sizes(tuple(layers), 0 if backend.cache == "none" else shape.cache.state(self.number_bits))
+        return Sizes(
+            tuple(layers),
+            0 if backend.cache == "none" else shape.cache.state(self.bits or default_bits(self.hardware)[1]),
+        )
 
     def cost(self, role: str, backend: Backend) -> Cost:
         shape, own = self.part(role, backend)

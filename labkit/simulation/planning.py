@@ -19,7 +19,7 @@ from labkit.foundation.option_values import number, whole
 from labkit.foundation.results.figures import TARGET, percentiles
 from labkit.foundation.results.run import Run
 from labkit.simulation import samples
-from labkit.simulation.load import RATE, Load
+from labkit.simulation.load import RATE, SEED, Load
 from labkit.simulation.shapes import find_shape
 from labkit.simulation.simulate import check_context, sharing, simulate
 from labkit.simulation.traces import as_load
@@ -83,7 +83,8 @@ def capacity(
     given = {"ttft": ttft, "tpot": tpot, "between_tokens": between_tokens}
     targets = {name: TARGET.checked(name, each) for name, each in given.items() if each not in (None, math.inf)}
     price = None if dollars_per_hour is None else PRICE.checked("dollars_per_hour", dollars_per_hour)
-    size = None if sample_size is None else whole(10, 100_000).checked("sample_size", sample_size)
+    size = None if sample_size is None else whole(10, 20_000).checked("sample_size", sample_size)
+    seed = SEED.checked("seed", seed)
     if name := next((name for name in ("rate", "arrivals") if name in options), None):
         raise LabkitError(f"The search chooses when the requests arrive. Leave out {name}.")
     shape, load = find_shape(model), _served(sharing(as_load(requests), shared_tokens), options)
@@ -145,9 +146,10 @@ def _search(
     expected.headroom["ttft"], most, high = 0.0, BUSIEST * ceiling, None
     rate = min(_crossing(low, expected), most)
     sample = samples.sample(load, size or _affordable(load, rows_at(rate), best), seed)
+    sample = samples.typical(sample, rows_at(rate), seed)
     for attempt in count(1):
         under_way = samples.under_way(load, int(rows_at(rate)), seed)
-        run = serve(samples.after(under_way, sample.at(rate, seed)))
+        run = serve(samples.after(under_way, samples.faster(sample, rate)))
         earlier, latest = low, tried(rate, run, len(under_way))
         low, high, best = (latest, high, run) if latest.least >= 1 else (low, latest, best)
         if low.rate == most:

@@ -6,7 +6,11 @@ from dataclasses import replace
 from itertools import accumulate
 from statistics import fmean
 
+import numpy as np
+
 from labkit.simulation.load import Load, Pieces
+
+DRAWS, TAIL = 400, (98, 99, 99.3)
 
 
 def mean_reply(load: Load) -> float:
@@ -41,6 +45,34 @@ def sample(load: Load, size: int, seed: int) -> Load:
     chosen = [ranked[int((place + 0.5) * len(load) / size)] for place in range(size)]
     random.Random(seed).shuffle(chosen)
     return load.pick(chosen)
+
+
+def typical(load: Load, rows: float, seed: int) -> Load:
+    """With Poisson arrivals, one a second. About `rows` run at once.
+
+    A percentile rests on a run's few worst bursts, so one draw may be far calmer than a long run is. Of many draws,
+    this is the one whose bursts are most like those of all the draws together.
+    """
+    gaps = np.random.RandomState(seed % 2**32).exponential(size=(DRAWS, len(load)))
+    draws = (gaps / gaps.mean(axis=1, keepdims=True)).cumsum(axis=1)
+    prompts, replies = np.array(load.lengths).T
+    prompts, lives = prompts / prompts.mean(), max(rows, 1) * replies / replies.mean()
+    bursts = np.array([_bursts(times, prompts, lives) for times in draws])  # [draws, measures, requests]
+    own, overall = np.percentile(bursts, TAIL, axis=2), np.percentile(bursts, TAIL, axis=(0, 2))[:, None]
+    times = draws[np.square(own / overall - 1).sum(axis=(0, 2)).argmin()]
+    return replace(load, arrivals=(times - times[0]).tolist())
+
+
+def _bursts(times: np.ndarray, prompts: np.ndarray, lives: np.ndarray) -> list[np.ndarray]:
+    """For each request: the prefill that arrives during its reply, and that queues up to it at a few speeds."""
+    arrived = prompts.cumsum()
+    stalls = (arrived[np.searchsorted(times, times + lives, side="right") - 1] - arrived) / lives
+    backlogs = (arrived - speed * times for speed in (1.25, 2, 4))
+    return [1 + stalls, *(backlog - np.minimum.accumulate(backlog - prompts) for backlog in backlogs)]
+
+
+def faster(load: Load, factor: float) -> Load:
+    return replace(load, arrivals=[arrival / factor for arrival in load.arrivals])
 
 
 def under_way(load: Load, count: int, seed: int) -> Load:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import torch
 
+from labkit.errors import LabkitError
 from labkit.foundation.options import MOST_TOKENS, Options
 from labkit.foundation.request import refusals, remarks
 from labkit.foundation.request.backend import Backend, default_cache, make_layout
-from labkit.foundation.request.memory import Sizes
+from labkit.foundation.request.memory import RowTooLarge, Sizes
 from labkit.foundation.request.parts import PreemptionLog, make_schedule, make_store_for
 from labkit.foundation.request.plan import Circumstances, Plan, make_plan
 from labkit.foundation.results.run import Run
@@ -43,7 +44,15 @@ def serve(deployment: Deployment, load: Load, asked: Options, guesses: virtual.G
     options = replace(asked, max_new_tokens=limits, memory_limit=asked.memory_limit or deployment.room)
     rows = _rows(load, options)
     live = [row for row in rows if row.limit and lengths[row.index]]
-    plan = _plan(deployment, live, options, backend, notes)
+    try:
+        plan = _plan(deployment, live, options, backend, notes)
+    except RowTooLarge as refusal:
+        if asked.memory_limit:
+            raise
+        raise LabkitError(
+            f"{refusal.cause}. That does not fit on {deployment.place}, where the weights leave "
+            f"{deployment.room:,.0f}. Give more gpus, or fewer bits."
+        ) from None
     if options.policy and asked.max_new_tokens is None:  # or the limit would give the reply's length away
         for row in live:
             row.limit = (deployment.target.context or MOST_TOKENS) + 1 - row.prompt_length
@@ -104,7 +113,7 @@ def _parts(
     clock, trace, backend = virtual.VirtualClock(), Trace(), plan.backend
 
     def windows(role: str) -> list[int | None]:
-        return [keys.window for keys in deployment.part(role, backend)[0].cache.keys]
+        return [keys.window for keys in deployment.part(role, backend)[0].cache.keys] or [None]
 
     store: Store
     if deployment.frees_windows and any(plan.memory.sizes.shares):

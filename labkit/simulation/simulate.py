@@ -90,7 +90,7 @@ def _server_defaults(hardware: Hardware, given: dict[str, Any]) -> dict[str, Any
     if given.get("layout") not in (None, "packed") or given.get("cache") == "none" or not is_continuous:
         return {"max_rows": rows}
     if "chunk_size" not in given:
-        return {"max_rows": rows, "chunk_size": given.get("pass_tokens") or tokens, "pass_tokens": tokens}
+        return {"max_rows": rows, "pass_tokens": tokens, "chunk_size": given.get("pass_tokens") or tokens}
     return {"max_rows": rows, "pass_tokens": tokens if given["chunk_size"] else None}
 
 

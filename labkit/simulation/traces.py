@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -102,8 +103,10 @@ def _load(table: Table, columns: dict[str, str], decimal: str | None, unit: str 
 def _length(table: Table, row: TableRow, column: str) -> int:
     """Lengths are whole, so a mark in one can only group thousands."""
     text = as_text(row.cells.get(column)).strip()
-    if found := re.fullmatch(r"(\d{1,12})([.,]0{1,2})?", re.sub(r"(?<=\d)[.,'’\s](?=\d{3}(?!\d))", "", text)):
-        return int(found[1])
+    with suppress(ValueError):
+        number = float(re.sub(r"(?<=\d)[.,'’\s](?=\d{3}(?![\deE]))", "", text).replace(",", "."))
+        if 0 <= number < 1e12 and number.is_integer():
+            return int(number)
     raise LabkitError(f"{table.name}, {row.place}: {column} is {text!r:.40}. Give a whole number, 0 or more.")
 
 
@@ -135,7 +138,7 @@ DATES: tuple[dict[str, Any], ...] = ({"format": "ISO8601"}, {"format": "mixed"},
 
 def _blocks(table: Table, column: str, prompts: list[int], size: int | None) -> tuple[int, list[Pieces]]:
     """The tokens in a block, and each prompt's blocks. The last one may be partly filled, or have no id."""
-    names = [re.findall(r"[-\w]+", as_text(row.cells.get(column))) for row in table.rows]
+    names = [re.findall(r"[-.\w]+", as_text(row.cells.get(column))) for row in table.rows]
 
     def misfits(size: int) -> list[TableRow]:
         rows = zip(table.rows, prompts, names, strict=True)

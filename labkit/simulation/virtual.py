@@ -84,6 +84,8 @@ class WindowedPagedStore(PagedStore):
 
     def extend(self, table: SlotTable, count: int) -> None:
         super().extend(table, count)
+        if count > self.chunk_size:
+            self.compact()
         self.capacity = max(self.capacity, len(self.references) * self.block_size - self.freed)
 
     @property
@@ -111,7 +113,8 @@ class Handover(Listener):
                 table, missing = row.slot_table, row.unfed - 1  # the last token is fed, for its logits
                 while missing and self.store.cost(table, missing) > self.store.room:  # those few are computed
                     missing -= 1
-                self.store.extend(table, missing)
+                if missing:
+                    self.store.extend(table, missing)
                 table.cached = table.draft_cached = len(table)
                 self.store.compact()
 

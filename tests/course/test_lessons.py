@@ -84,9 +84,10 @@ def panels(monkeypatch):
     monkeypatch.setattr(kernels, "WORTH_TUNING", float("inf"))
     for name in ("asdiv", "svamp"):
         monkeypatch.setattr(f"labkit.data.word_problems.{name}", lambda: builtin.stock_questions(2))
-    monkeypatch.setattr("labkit.simulation.simulate.STEPS", 1)
-    few = simulation.Load([(400 + 530 * row, 90) for row in range(14)] * 4, [0.0] * 56)  # but they fill an A100
-    monkeypatch.setattr(simulation, "chat_load", lambda count: few)
+    for name, few in {"TRIES": 1, "FEWEST": 10, "MOST": 20}.items():
+        monkeypatch.setattr(f"labkit.simulation.planning.{name}", few)
+    short = simulation.Load([(400 + 270 * row, 20) for row in range(14)] * 2, [0.0] * 28)
+    monkeypatch.setattr(simulation, "chat_load", lambda *_: short)
     return panels
 
 

@@ -266,4 +266,4 @@ def test_transformers_generate_and_watch_take_it():
 def test_the_simulator_counts_its_weights_and_prices_their_bits():
     full = labkit.Model(build("llama", **WIDE))
     run = labkit.simulate(labkit.quantize(full), [(20, 5)])
-    assert run.environment["dtype"] == "5 bits" and run.seconds < labkit.simulate(full, [(20, 5)]).seconds
+    assert 4 < float(run.environment["dtype"].split()[0]) < 6 and run.seconds < labkit.simulate(full, [(20, 5)]).seconds

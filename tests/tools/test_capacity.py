@@ -37,7 +37,7 @@ def test_the_rate_does_not_depend_on_the_length_of_the_load():
 def test_a_far_longer_run_holds_the_rate_and_fails_at_a_higher_one(targets, binds):
     plan = capacity("llama-3-8b", SHORT, **targets)
     assert plan.limited_by == binds and getattr(plan.run.latency(), f"{binds}_p99") <= targets[binds]
-    held, broken = (labkit.simulate("llama-3-8b", SHORT.lengths * 15, rate=x * plan.rate, seed=5) for x in (0.9, 1.2))
+    held, broken = (labkit.simulate("llama-3-8b", SHORT.lengths * 15, rate=x * plan.rate, seed=5) for x in (0.85, 1.15))
     assert getattr(held.latency(), f"{binds}_p99") < targets[binds] < getattr(broken.latency(), f"{binds}_p99")
 
 
@@ -81,7 +81,7 @@ def test_it_takes_the_options_of_simulate(load, options):
     ("load", "options", "message"),
     [
         ([(20_000, 5)] * 6, {}, "past the context of llama-2-7b"),
-        ([(5, 5)] * 999 + [(4000, 5)], {"hardware": "T4"}, "4000 tokens.*past memory_limit"),
+        ([(5, 5)] * 999 + [(4000, 5)], {"hardware": "T4"}, "4000 tokens.*does not fit on T4.*more gpus"),
         ([], {}, "no request"),
         (TEN, {"ttft": -1}, "ttft must be"),
         (TEN, {"dollars_per_hour": "3"}, "dollars_per_hour must be"),

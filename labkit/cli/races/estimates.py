@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +16,12 @@ from labkit.errors import LabkitError
 from labkit.foundation.request.backend import Backend
 from labkit.foundation.request.generate import generate
 from labkit.foundation.timing import timed
+from labkit.simulation import samples
 from labkit.simulation.cost import Cost
 from labkit.simulation.deployment import Deployment
 from labkit.simulation.hardware import DEVICES
 from labkit.simulation.load import chat_load
+from labkit.simulation.planning import capacity
 from labkit.simulation.shapes import find_shape
 from labkit.simulation.simulate import simulate
 from labkit.simulation.traces import read_load
@@ -150,3 +153,13 @@ def simulation(inputs: Inputs) -> Iterator[str]:
             f"  {count * times:,} requests: an estimated {run.seconds:,.0f} s of serving took {seconds:.1f} s, "
             f"{run.seconds / seconds:.0f} times faster; {seconds / base:.1f} times the first"
         )
+    yield "capacity, for a p99 TTFT of 1 s and a p99 TPOT of 50 ms; and ten times the requests at its rate"
+    servers: dict[str, dict[str, Any]] = {"llama-3-8b": {}, "llama-3-70b": {"hardware": "H100", "gpus": 4}}
+    for model, server in servers.items():
+        plan_for = partial(capacity, model, load, ttft=1, tpot=0.05, **server)
+        seconds, plan = timed(plan_for, torch.device("cpu"))
+        yield f"  {plan} That took {seconds:.0f} s."
+        yield f"    with other seeds: {', '.join(f'{plan_for(seed=seed).rate:.3g}' for seed in (1, 2, 3))}"
+        if plan.rate:
+            lengths = samples.sample(load, 10 * count, seed=1).lengths
+            yield f"    the long run: {simulate(model, lengths, rate=plan.rate, **server).latency()}"

@@ -9,6 +9,7 @@ GPT2 = "distilbert/distilgpt2"
 WHISPER = "openai/whisper-small"
 WHISPER_DRAFT = "openai/whisper-tiny"
 IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EXPERT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def text_model() -> str:
@@ -17,4 +18,4 @@ def text_model() -> str:
 
 
 def for_lessons(large_gpu: bool) -> list[str]:
-    return [CPU_MODEL, GPU_MODEL if large_gpu else CPU_TARGET, GPT2, WHISPER, WHISPER_DRAFT, IMAGE_MODEL]
+    return [CPU_MODEL, GPU_MODEL if large_gpu else CPU_TARGET, GPT2, WHISPER, WHISPER_DRAFT, IMAGE_MODEL, EXPERT_MODEL]

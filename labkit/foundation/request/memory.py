@@ -8,6 +8,7 @@ from functools import cached_property
 from labkit.errors import LabkitError
 from labkit.foundation.options import Options
 from labkit.foundation.request.backend import Backend
+from labkit.foundation.request.refusals import asks
 from labkit.textbook.prefix_tree import prefixes_of
 from labkit.textbook.row import Row
 
@@ -40,6 +41,14 @@ class Memory:
     preempts: bool
 
 
+class RowTooLarge(LabkitError):
+    def __init__(self, row: Row, needed: int, limit: float) -> None:
+        self.cause = f"{asks(row)}, which takes {needed:,} bytes of cache"
+        super().__init__(
+            f"{self.cause}, past memory_limit={limit:,.0f}. Raise the limit to that, or lower max_new_tokens."
+        )
+
+
 def plan_memory(
     rows: list[Row], options: Options, backend: Backend, sizes: Sizes, prefix_length: int, max_rows: int, budget: float
 ) -> Memory:
@@ -50,11 +59,7 @@ def plan_memory(
         keys = math.ceil(needs[largest]) * sizes.token if sizes.layers else 0
         needed = keys + sizes.state * options.num_beams
         if needed > options.memory_limit:
-            raise LabkitError(
-                f"Prompt {largest.index} has {largest.prompt_length} tokens and asks for {largest.limit} new ones, "
-                f"which takes {needed:,} bytes of cache, past memory_limit={options.memory_limit:,.0f}. Raise "
-                "the limit to that, or lower max_new_tokens."
-            )
+            raise RowTooLarge(largest, needed, options.memory_limit)
         for_keys = options.memory_limit
         if sizes.state:
             max_rows, for_keys = _set_states_aside(rows, options, sizes, prefix_length, max_rows, keys)
