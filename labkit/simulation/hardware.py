@@ -33,7 +33,7 @@ class Hardware:
     bandwidth: float  # bytes a second
     memory: float  # bytes
     name: str = "your hardware"
-    # Fitted on vLLM's runs, or marked as assumed; docs/simulation.md has the method.
+    # Fitted on vLLM's runs, or marked as assumed; docs/cost-model.md has the method.
     flops_reached: float = 0.61  # assumed
     bandwidth_reached: float = 0.85
     pass_seconds: float = 2.7e-3

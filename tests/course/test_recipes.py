@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from PIL import Image
@@ -51,3 +52,21 @@ def test_the_page_on_plots_runs_and_lists_them_all(smol, monkeypatch, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"pass.png", "idea.svg"}
     page = (ROOT / "docs" / "plots.md").read_text(encoding="utf-8")
     assert set(re.findall(r"`(draw_\w+|Picture|Diagram)\(", page)) == set(plots.__all__)
+
+
+@pytest.mark.checkpoint
+def test_the_page_on_policies_runs(smol, monkeypatch, tmp_path):
+    made = run_page("docs/policies.md", smol, monkeypatch, tmp_path)
+    assert made["real"].trace[0].rows == [1] and made["estimate"].record()["largest_pass"] < 512 + 50
+
+
+@pytest.mark.slow
+def test_the_recipe_sizes_a_deployment_in_ten_lines(shared_data, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("labkit.simulation.planning.WORK", 0)  # the smallest samples
+    shutil.copy(shared_data / "traces" / "azure.csv", tmp_path / "AzureLLMInferenceTrace_conv.csv")
+    run_page("docs/simulation.md", None, monkeypatch, tmp_path)
+    gpus = {name: int(count) for name, count in re.findall(r"(?m)^(.+): (\d+) H100s", capsys.readouterr().out)}
+    assert gpus["FP8 and caching"] < min(gpus["FP8"], gpus["prefix caching"])
+    assert max(gpus["FP8"], gpus["prefix caching"]) < 0.7 * min(gpus["plain"], gpus["a draft"])
+    recipe = (ROOT / "docs" / "simulation.md").read_text(encoding="utf-8").split("```python\n")[2].split("```")[0]
+    assert len(recipe.splitlines()) <= 10

@@ -14,7 +14,7 @@ from labkit.teaching.calculator import cache_calculator
 from tests.support import census
 from tests.support.tiny import tiny
 
-DOCS = (census.PAGE.parent / "simulation.md").read_text(encoding="utf-8")
+DOCS = (census.PAGE.parent / "cost-model.md").read_text(encoding="utf-8")
 IS_THE_DOCS_VERSION = f"transformers {transformers.__version__}," in DOCS
 
 
