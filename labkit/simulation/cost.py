@@ -37,13 +37,9 @@ class Cost:
         if self.launches(pass_) * self.hardware.launch_seconds > sum(map(max, work)) + all_reduces:
             return "launch-bound"
         traffic, compute = max(work, key=max)
-        return (
-            "link-bound"
-            if all_reduces > max(traffic, compute)
-            else "memory-bound"
-            if traffic > compute
-            else "compute-bound"
-        )
+        if all_reduces > max(traffic, compute):
+            return "link-bound"
+        return "memory-bound" if traffic > compute else "compute-bound"
 
     def launches(self, pass_: Pass) -> int:
         if self.launches_per_layer is None:
@@ -71,13 +67,10 @@ class Cost:
 
     def attention(self, pass_: Pass, kind: LayerKeys, layers: int, bytes_per_token: int) -> Work:
         """Every row has a cache of its own to read, so this part grows with the rows and their length."""
-        reach, keys, pairs = kind.window or kind.top_k or 1e18, 0.0, 0.0
-        spans = (
-            [(feed.count, feed.end) for feed in pass_.feeds]
-            if pass_.packed
-            else [(pass_.width, pass_.columns)] * len(pass_.feeds)
-        )
-        for count, end in spans:
+        reach, is_packed, keys, pairs = kind.window or kind.top_k or math.inf, pass_.packed, 0.0, 0.0
+        rectangle = (0, 0) if is_packed else (pass_.width, pass_.columns)
+        for feed in pass_.feeds:
+            count, end = (feed.count, feed.end) if is_packed else rectangle
             keys += min(end, reach + count - 1)
             pairs += count * min(end - (count - 1) / 2, reach)
         return self.timed(layers * keys * bytes_per_token, layers * 2 * pairs * kind.width)

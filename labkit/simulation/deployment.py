@@ -143,7 +143,7 @@ class Deployment:
         target = self.target
         if target.quantization and not (self.bits or self.weight_bits):
             size = target.weight_bytes(self.bits_of(target)) / 1e9
-            yield f"The weights are sized as stored ({target.quantization}): {size:,.3g} GB. Unpacking is not priced."
+            yield f"The weights are sized as stored ({target.quantization}): {size:,.1f} GB. Unpacking is not priced."
         if (self.bits == 8 or target.stored and target.stored.is_fp8) and not self.hardware.has_fp8:
             yield f"{self.hardware.name} has no FP8 arithmetic, so the products are priced in 16 bits."
         if self.gpus > ONE_MACHINE:

@@ -40,7 +40,7 @@ class Hardware:
     row_seconds: float = 64e-6
     launch_seconds: float = 15e-6  # for Python and torch to start one kernel. Assumed
     token_seconds: float = 10e-9  # for each token that a row of the pass holds
-    rounding_seconds: float = 11e-6  # of a layer's activations, to FP8
+    rounding_seconds: float = 12.5e-6  # of a layer's activations, to FP8
     all_reduce_seconds: float = 11.5e-6  # however few its bytes, for each doubling of the GPUs
     link_reached: float = 0.7  # assumed
     link_bandwidth: float = 32e9  # bytes a second from one GPU to the others. This is PCIe 4

@@ -80,6 +80,8 @@ def checked_load(given: Any) -> Load:
         is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(n, Integral) for n in pair)
         if not is_pair or pair[0] < 1 or pair[1] < 0:
             raise LabkitError(f"Request {index} is {pair!r:.60}. Give two whole numbers: (prompt tokens, new tokens).")
+    if isinstance(given, Load) and not (len(given.arrivals) == len(pairs) and len(given.shared) in (0, len(pairs))):
+        raise LabkitError(f"The load has {len(pairs):,} pairs of lengths. Give it an arrival for each.")
     return given if isinstance(given, Load) else Load([(int(a), int(b)) for a, b in pairs], [0.0] * len(pairs))
 
 

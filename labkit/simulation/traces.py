@@ -91,7 +91,8 @@ def _load(table: Table, columns: dict[str, str], decimal: str | None, unit: str 
         block_size, shared = _blocks(table, columns["blocks"], [prompt for prompt, _ in lengths], block_size)
         notes.append(f"shared blocks of {block_size} tokens")
     if columns["arrival"]:
-        unit = unit or ("ms" if columns["arrival"] == "timestamp" and block_size == MOONCAKE_BLOCK else None)
+        is_mooncakes = {"timestamp", "hash_ids"} <= {*table.columns} and block_size in (None, MOONCAKE_BLOCK)
+        unit = unit or ("ms" if is_mooncakes and columns["arrival"] == "timestamp" else None)
         arrivals, how = _arrivals(table, columns["arrival"], decimal, unit)
         notes.append(f"arrivals from {columns['arrival']!r}{how}")
     else:

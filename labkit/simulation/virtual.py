@@ -44,6 +44,9 @@ class VirtualRunner(ModelRunner):
         self.clock.wait_until(self.clock.now() + self.cost.seconds(pass_))
         return NO_LOGITS
 
+    def one_pass_of(self, counts: dict[Row, int]) -> dict[Row, int]:
+        return counts
+
     def cache_bytes(self) -> int:
         store = self.store
         states = len(store.tables) * self.sizes.state
@@ -140,6 +143,9 @@ class VirtualEngine(Engine):
     def __init__(self, parts: Parts, lengths: list[int]) -> None:
         super().__init__(parts)
         self.lengths = lengths  # of each row's output
+
+    def emit(self, row: Row, choice: Choice) -> None:
+        row.append(choice)  # no listener of a simulation hears tokens
 
     def choose(self, points: list[SamplePoint], logits: torch.Tensor) -> list[Choice]:
         """The model says one word over and over, and ends a row that is to stop before its limit."""

@@ -85,7 +85,7 @@ def panels(monkeypatch):
     for name in ("asdiv", "svamp"):
         monkeypatch.setattr(f"labkit.data.word_problems.{name}", lambda: builtin.stock_questions(2))
     for name, few in {"TRIES": 1, "FEWEST": 10, "MOST": 20}.items():
-        monkeypatch.setattr(f"labkit.simulation.planning.{name}", few)
+        monkeypatch.setattr(f"labkit.simulation.search.{name}", few)
     short = simulation.Load([(400 + 270 * row, 20) for row in range(14)] * 2, [0.0] * 28)
     monkeypatch.setattr(simulation, "chat_load", lambda *_: short)
     return panels

@@ -62,7 +62,7 @@ def test_the_page_on_policies_runs(smol, monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_the_recipe_sizes_a_deployment_in_ten_lines(shared_data, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr("labkit.simulation.planning.WORK", 0)  # the smallest samples
+    monkeypatch.setattr("labkit.simulation.search.WORK", 0)  # the smallest samples
     shutil.copy(shared_data / "traces" / "azure.csv", tmp_path / "AzureLLMInferenceTrace_conv.csv")
     run_page("docs/simulation.md", None, monkeypatch, tmp_path)
     gpus = {name: int(count) for name, count in re.findall(r"(?m)^(.+): (\d+) H100s", capsys.readouterr().out)}

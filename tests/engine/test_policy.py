@@ -4,6 +4,7 @@ import random
 from dataclasses import asdict
 
 import pytest
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -89,6 +90,23 @@ def test_first_come_first_served_is_the_engines_own_policy():
     own = labkit.simulate("llama-3-8b", load, **server)
     assert work(labkit.simulate("llama-3-8b", load, policy=first_come_first_served, **server)) == work(own)
     assert own.trace.preemptions
+
+
+def test_a_sliding_layer_counts_only_for_its_window():
+    config = transformers.AutoConfig.for_model("gemma3_text", num_hidden_layers=6, sliding_window=128)
+    own, asked = (
+        labkit.simulate(config, [(2000, 50)] * 30, memory_limit=2e8, policy=policy).trace.peak_rows
+        for policy in (None, first_come_first_served)
+    )
+    assert own > 2e8 / (2050 * 6 * 4096) * 3 and asked >= 0.8 * own
+
+
+def test_it_may_change_the_lists_that_it_is_shown():
+    def policy(server):
+        admit = [server.waiting.pop(0)] if server.waiting else []
+        return Decision(admit, prompt_tokens={request: request.unfed for request in admit})
+
+    assert_exact(tiny(), with_prefix(0, 2, 5), policy=policy)
 
 
 def test_it_is_obeyed():

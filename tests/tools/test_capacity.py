@@ -8,9 +8,11 @@ import pytest
 import labkit
 from labkit import Decision, LabkitError
 from labkit.simulation import Hardware, Load, capacity, chat_load, highest_rate, samples
+from labkit.textbook.policy import first_come_first_served
 
 SHORT = samples.shortened(chat_load(300), 30)
 TEN = SHORT.take(10).lengths
+UNEVEN = [(5, 10), (5, 20), (5, 30), (5, 90)]
 # Every pass takes 10 ms, whatever it holds.
 STEADY = Hardware(1e29, 1e29, 1e12, pass_seconds=0.01, row_seconds=0, token_seconds=0)
 
@@ -39,6 +41,23 @@ def test_a_far_longer_run_holds_the_rate_and_fails_at_a_higher_one(targets, bind
     assert plan.limited_by == binds and getattr(plan.run.latency(), f"{binds}_p99") <= targets[binds]
     held, broken = (labkit.simulate("llama-3-8b", SHORT.lengths * 15, rate=x * plan.rate, seed=5) for x in (0.85, 1.15))
     assert getattr(held.latency(), f"{binds}_p99") < targets[binds] < getattr(broken.latency(), f"{binds}_p99")
+
+
+def test_the_ceiling_is_that_of_a_long_saturated_run():
+    def one_at_a_time(server):
+        return Decision(first_come_first_served(server).admit[:1])
+
+    for options in ({}, {"policy": one_at_a_time}, {"continuous": False}):
+        server = {"hardware": STEADY, "max_rows": 40, "sort": False} | options
+        found = capacity("llama-3.2-1b", UNEVEN, sample_size=20, **server)
+        saturated = labkit.simulate("llama-3.2-1b", UNEVEN * 250, **server).latency().requests_per_second
+        assert found.limited_by == "throughput" and found.rate == pytest.approx(0.95 * saturated, rel=0.07)
+
+
+def test_very_long_prompts_get_a_smaller_sample(monkeypatch):
+    for module in ("search", "simulate"):
+        monkeypatch.setattr(f"labkit.simulation.{module}.MAX_TOKENS", 1_000_000)
+    assert capacity("llama-3-8b", [(8000, 5)], ttft=10).rate > 0
 
 
 def test_the_price_is_for_one_gpu_and_replicas_are_whole():
@@ -83,6 +102,7 @@ def test_it_takes_the_options_of_simulate(load, options):
         ([(20_000, 5)] * 6, {}, "past the context of llama-2-7b"),
         ([(5, 5)] * 999 + [(4000, 5)], {"hardware": "T4"}, "4000 tokens.*does not fit on T4.*more gpus"),
         ([], {}, "no request"),
+        (Load([(5, 5)] * 2, [0.0]), {}, "an arrival for each"),
         (TEN, {"ttft": -1}, "ttft must be"),
         (TEN, {"dollars_per_hour": "3"}, "dollars_per_hour must be"),
         (TEN, {"rate": 3}, "Leave out rate"),

@@ -32,6 +32,7 @@ def test_mooncakes_trace_is_in_milliseconds_and_shares_its_blocks(shared_data):
     path = shared_data / "traces/mooncake.jsonl"
     records, load = [json.loads(line) for line in path.read_bytes().splitlines()], read_load(path)
     assert load.arrivals == pytest.approx([record["timestamp"] / 1000 for record in records])
+    assert read_load(path, blocks_column="").arrivals == load.arrivals
     run = labkit.simulate("llama-3.2-1b", load, hardware="H200", max_new_tokens=1)
     blocks = {n: min(512, r["input_length"] - 512 * at) for r in records for at, n in enumerate(r["hash_ids"])}
     assert sum(blocks.values()) <= run.trace.tokens_computed <= sum(blocks.values()) + len(records)

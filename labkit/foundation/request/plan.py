@@ -99,7 +99,9 @@ def make_plan(rows: list[Row], options: Options, backend: Backend, given: Circum
     if options.policy:
         if given.sizes.arrive_whole or any(row.source_length for row in rows):
             raise LabkitError("Rows that start from an encoder's keys cannot be preempted. Leave out policy.")
-        scheduler = partial(PolicyScheduler, policy=options.policy, request_of=partial(_request, options))
+        scheduler = partial(
+            PolicyScheduler, policy=options.policy, request_of=partial(_request, options), sizes=given.sizes
+        )
     return Plan(backend, config, share_prefix, prefix_length, memory, schedule, draft_tokens, given.on_gpu, scheduler)
 
 

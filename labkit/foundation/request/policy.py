@@ -6,9 +6,9 @@ from numbers import Integral
 from typing import Any
 
 from labkit.errors import LabkitError
+from labkit.foundation.request.memory import Sizes
 from labkit.textbook.admission import Request
 from labkit.textbook.caches.paged import PagedStore
-from labkit.textbook.caches.store import SlotTable
 from labkit.textbook.policy import Decision, LiveRequest, Server
 from labkit.textbook.preemption import PreemptingScheduler
 from labkit.textbook.prefix_tree import prefixes_of
@@ -19,9 +19,11 @@ MOST_SETBACKS = 100  # steps with a preemption, while no row gets a token
 
 
 class PolicyScheduler(PreemptingScheduler):
-    def __init__(self, *parts: Any, policy: Callable[[Server], Any], request_of: Callable[[Row], Request]) -> None:
+    def __init__(
+        self, *parts: Any, policy: Callable[[Server], Any], request_of: Callable[[Row], Request], sizes: Sizes
+    ) -> None:
         super().__init__(*parts)
-        self.policy, self.request_of = policy, request_of
+        self.policy, self.request_of, self.shares = policy, request_of, sizes.shares
         self.block_size = self.store.block_size if isinstance(self.store, PagedStore) else 1
         self.prompt_tokens: int | dict[Row, int] | None = None
         self.held: set[Row] = set()  # the prefixes of the running rows
@@ -32,6 +34,7 @@ class PolicyScheduler(PreemptingScheduler):
     def admit(self) -> list[Row]:
         self.receive()
         server = self.server()
+        shown = [*server.waiting, *server.running]  # the policy may change those lists
         decision = self.policy(server)
         if not isinstance(decision, Decision):
             raise LabkitError(f"A policy must return a labkit.Decision, not {decision!r:.80}.")
@@ -40,13 +43,13 @@ class PolicyScheduler(PreemptingScheduler):
         rows = [row for row in self.running if row not in leaving] + entering
         if entering:
             self.check_fit(rows, entering)
-        self.prompt_tokens = _prompt_tokens(decision.prompt_tokens, rows, server)
+        self.prompt_tokens = _prompt_tokens(decision.prompt_tokens, rows, shown)
         preemptions = self.preemptions
         for row in leaving:
             self.preempt(row)
         if entering:
             self.let_in(entering)
-        self.check_progress(server, self.preemptions > preemptions)
+        self.check_progress(shown, self.preemptions > preemptions)
         return self.unblock()
 
     def server(self) -> Server:
@@ -73,7 +76,11 @@ class PolicyScheduler(PreemptingScheduler):
         """For its known tokens and its next one, but for the whole blocks of its prefix."""
         inherited = len(row.parent.tokens) if row.parent else 0
         length = len(row.tokens) if row.is_prefix else min(len(row.tokens) + 1, row.slots_needed)
-        return self.store.cost(SlotTable(row.index), length - inherited + inherited % self.block_size)
+        own = length - inherited + inherited % self.block_size
+        own += -own % self.block_size
+        # A layer that frees what has left its window holds little more than that, and a chunk during a prefill.
+        beyond = self.block_size + min(row.unfed, self.config.chunk_size or row.unfed)
+        return round(sum(share * min(own, window + beyond if window else own) for window, share in self.shares.items()))
 
     def check_fit(self, rows: list[Row], entering: list[Row]) -> None:
         admits = f"The policy admits request {', '.join(str(row.index) for row in entering):.80}"
@@ -134,8 +141,8 @@ class PolicyScheduler(PreemptingScheduler):
             moment, self.idle_since = self.arriving[0].arrival, None
         self.clock.wait_until(moment)
 
-    def check_progress(self, server: Server, has_preempted: bool) -> None:
-        progress = len(self.gone), sum(request.generated for request in (*server.waiting, *server.running))
+    def check_progress(self, shown: list[LiveRequest], has_preempted: bool) -> None:
+        progress = len(self.gone), sum(request.generated for request in shown)
         self.setbacks = has_preempted + (self.setbacks if progress == self.progress else 0)
         self.progress = progress
         if self.setbacks > MOST_SETBACKS:
@@ -162,7 +169,7 @@ def _chosen(field: str, requests: Any, among: Iterable[Row], state: str) -> list
     return chosen
 
 
-def _prompt_tokens(given: Any, rows: Collection[Row], server: Server) -> int | dict[Row, int] | None:
+def _prompt_tokens(given: Any, rows: Collection[Row], shown: list[LiveRequest]) -> int | dict[Row, int] | None:
     def count(value: Any) -> int:
         if not isinstance(value, Integral) or int(value) < 0:
             raise LabkitError(f"A decision's prompt_tokens must be a whole number, 0 or more, not {value!r:.80}.")
@@ -171,7 +178,7 @@ def _prompt_tokens(given: Any, rows: Collection[Row], server: Server) -> int | d
     if not isinstance(given, Mapping):
         return None if given is None else count(given)
     counts = dict(zip(_chosen("prompt_tokens", given, rows, "admitted"), map(count, given.values()), strict=True))
-    unfed = {request.index: request.unfed for request in (*server.waiting, *server.running)}
+    unfed = {request.index: request.unfed for request in shown}
     for row, tokens in counts.items():
         if tokens > unfed[row.index]:
             raise LabkitError(

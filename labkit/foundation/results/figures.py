@@ -48,7 +48,9 @@ def of_rows(run: Any) -> list[dict[str, Any]]:
             "arrival": run.arrivals[row],
             "first_token_seconds": times[0] if times else None,
             "last_token_seconds": times[-1] if times else None,
+            "ttft": times[0] if times else None,
             "tpot": tpot(times),
+            "end_to_end": times[-1] if times else None,
             "estimated": run.estimated,
         }
         for row, times in enumerate(run.token_times())

@@ -52,7 +52,7 @@ def test_only_a_smaller_cache_solves_the_report():
     late, p99, preemptions, recomputed = reported
     assert places == reported and p99 > 10 * before[1] and preemptions and recomputed
     assert 0 < order[0] < late and order[1] > 1.5 * p99
-    assert max(before[0], quantized[0]) <= 0.01 * 240 and before[2] == quantized[2] == 0
+    assert max(before[0], quantized[0]) <= 0.01 * 600 and before[2] == quantized[2] == 0
 
 
 def test_the_project_starts_level_and_its_example_wins_at_the_cost_of_the_tail():

@@ -21,7 +21,7 @@ def test_the_split_model_gives_the_same_tokens_with_two_all_reduces_per_layer():
 def test_a_slow_link_hurts_the_prefill_first_and_four_gpus_are_never_four_times_as_fast():
     prefill, decode = zip(*(figures(f"link of {link}") for link in (450, 32, 4)), strict=True)
     assert falls(prefill) and falls(decode)
-    assert prefill[1] < 1 < decode[1] < decode[0] < prefill[0] < 4
+    assert decode[2] < 1 and prefill[1] < 1 < decode[1] < decode[0] < prefill[0] < 4
 
 
 def test_a_batch_reads_most_experts_but_fewer_than_random_choices_would():
