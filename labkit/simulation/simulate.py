@@ -126,6 +126,6 @@ def check_context(shape: Shape, load: Load, limit: Any = None) -> None:
     if shape.context and (past := [index for index, total in enumerate(totals) if total - 1 > shape.context]):
         raise LabkitError(
             f"Request {past[0]} has {totals[past[0]]:,} tokens with its reply, past the context of {shape.name}, which "
-            f"is {shape.context:,}. Of the {len(load):,} requests, {len(past):,} are. Take a model with a longer "
+            f"is {shape.context:,}. That holds for {len(past):,} of {len(load):,}. Take a model with a longer "
             f"context, or leave them out with load.within({shape.context})."
         )

@@ -67,7 +67,7 @@ def upload(panel, name, content):
 
 def test_every_option_that_a_menu_can_hold_has_a_switch():
     for_code_only = {"stop_when", "eos_token_id", "prefix", "arrivals", "logits_processors", "language", "task"}
-    for_code_only |= {"on_token", "on_progress", "map_memory", "json_schema", "regex"}
+    for_code_only |= {"on_token", "on_progress", "map_memory", "json_schema", "regex", "policy"}
     assert {name for group in GROUPS.values() for name in group} == {f.name for f in fields(Options)} - for_code_only
 
 

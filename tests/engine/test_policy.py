@@ -181,3 +181,8 @@ def test_what_is_impossible_is_refused_by_name(policy, message, monkeypatch):
 def test_options_that_leave_a_policy_no_choice_are_refused(options):
     with pytest.raises(LabkitError, match="policy"):
         labkit.generate(tiny(), [[1]], policy=first_come_first_served, **options)
+
+
+def test_an_encoder_decoder_is_refused():
+    with pytest.raises(LabkitError, match="encoder's keys cannot be preempted"):
+        labkit.generate(tiny("t5"), [[1, 2]], policy=first_come_first_served)

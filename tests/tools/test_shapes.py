@@ -45,6 +45,9 @@ def test_every_type_of_the_census_is_sized_as_its_real_cache_or_refused(kind):
     assert (
         f"`{kind}`" not in DOCS.partition("These types are refused")[2].partition("\n\n")[0] or not IS_THE_DOCS_VERSION
     )
+    is_sparse_latent = any(layer.top_k and layer.key_heads == 1 for layer in cache.keys)
+    if is_sparse_latent and transformers.__version__.startswith("5.17"):
+        pytest.skip("this version expands the latents that a server keeps")
     for tokens in (3, 11):  # within the census's windows, and past them
         with torch.no_grad():
             output = hf(input_ids=torch.arange(5, 5 + tokens)[None], use_cache=True)

@@ -79,4 +79,4 @@ def test_the_calculator_takes_a_built_in_name_and_draws_the_weights():
     picture, caption = cache_calculator(" Llama-3-8B", 4096, 64)
     assert picture.axes[0].patches[1].get_height() == pytest.approx(64 * 4096 * 131_072 / 1e6)
     words = " ".join(words_in(picture))
-    assert "Llama-3-8B" in words and "16,061 MB" in words and "16,061 MB" in caption
+    assert "llama-3-8b" in words and "16,061 MB" in words and "16,061 MB" in caption
