@@ -423,7 +423,7 @@ class Options:
         "Text that may begin a stop is held back.",
     )
     on_progress: Any = option(None, OTHER, FUNCTION, "`function(rows_done, rows)`, called after each step.")
-    map_memory: bool = option(False, OTHER, SWITCH, "Record who holds each cache slot, for plots.draw_memory.")
+    map_memory: bool = option(False, OTHER, SWITCH, "Record who holds each cache slot, for replays and draw_memory.")
 
     def per_row(self, name: str, rows: int) -> list[Any]:
         """An option that takes one value for all rows, or a list with one for each."""

@@ -43,6 +43,7 @@ STATES = {
     "prefill": (BLUE, "////"),
     "decode": (GREEN, ""),
     STALLED: (ORANGE, ".."),
+    "drafting": ("white", "----"),
     "wasted": (RED, "xxx"),
     "preempted": (GREY, "||||"),
     "recomputed": (PURPLE, "\\" * 4),
@@ -83,7 +84,7 @@ def draw_timeline(runs: Mapping[str, Run], in_seconds: bool = False) -> Picture:
     charts = picture.subplots(len(runs), 1, sharex=True, squeeze=False)[:, 0]
     drawn = set()
     for axes, (name, run) in zip(charts, runs.items(), strict=True):
-        for (row, state), spans in _spans(run, in_seconds).items():
+        for (row, state), spans in spans_of(run, in_seconds).items():
             if row < rows and spans:
                 drawn.add(state)
                 outline = {"linewidth": 1.3} if state == STALLED else {}  # so that the length of each stall shows
@@ -104,7 +105,8 @@ def draw_timeline(runs: Mapping[str, Run], in_seconds: bool = False) -> Picture:
     return picture
 
 
-def _spans(run: Run, in_seconds: bool) -> dict[tuple[int, str], list[tuple[float, float]]]:
+def spans_of(run: Run, in_seconds: bool) -> dict[tuple[int, str], list[tuple[float, float]]]:
+    """By row and state: the start and the length of each stretch that the row spends so."""
     spans: dict[tuple[int, str], list[tuple[float, float]]] = defaultdict(list)
     started: set[int] = set()
     out_since: dict[int, float] = {}  # of the preempted rows
@@ -112,7 +114,7 @@ def _spans(run: Run, in_seconds: bool) -> dict[tuple[int, str], list[tuple[float
     for number, pass_ in enumerate(run.trace):
         begin, length = (pass_.started, pass_.seconds) if in_seconds else (number, 1)
         out_since = dict.fromkeys(pass_.preempted, begin) | out_since
-        for feed in pass_.feeds if pass_.model == "target" else ():
+        for feed in pass_.feeds:
             if feed.row == SHARED_ROW or feed.row >= MAX_ROWS:
                 continue
             if feed.row not in started:
@@ -133,6 +135,8 @@ def _spans(run: Run, in_seconds: bool) -> dict[tuple[int, str], list[tuple[float
 
 
 def _state(feed: Feed, pass_: Pass, in_seconds: bool) -> str:
+    if pass_.model == "draft":
+        return "drafting"
     if feed.wasted or feed.prefills:
         return "wasted" if feed.wasted else "prefill"
     return STALLED if in_seconds and any(other.prefills for other in pass_.feeds) else "decode"

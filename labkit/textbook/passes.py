@@ -53,6 +53,7 @@ class Pass:
     cache_tokens: int = 0  # slots in use
     cache_free: int = 0  # slots allocated and empty
     memory_map: list[list[list[int]]] = field(default_factory=list)  # who holds each slot
+    table_map: list[list[list[int]]] = field(default_factory=list)  # each row's slots, in order
 
     @property
     def packed(self) -> bool:
@@ -177,6 +178,7 @@ class ModelRunner(ABC):
     trace: list[Pass]  # the target and the draft write into the same one
     clock: Clock
     map_memory: bool
+    fed: list[SlotTable] = field(default_factory=list, init=False)  # the latest pass's tables
 
     @abstractmethod
     def forward(self, pass_: Pass, tables: list[SlotTable]) -> torch.Tensor:
@@ -213,6 +215,7 @@ class ModelRunner(ABC):
                 self.store.extend(table, missing)
         logits = self.forward(pass_, tables)
         self.trace.append(pass_)
+        self.fed = tables
         return logits
 
     def stop_the_clock(self) -> None:
@@ -224,3 +227,4 @@ class ModelRunner(ABC):
         pass_.cache_free = self.store.capacity - pass_.cache_tokens
         if self.map_memory:
             pass_.memory_map = self.store.memory_map()
+            pass_.table_map = self.store.table_map(self.fed)

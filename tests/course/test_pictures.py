@@ -188,7 +188,7 @@ def test_a_series_may_have_any_name():
 def test_a_stall_is_painted_for_just_the_passes_that_a_decoding_row_shares_with_a_prefill():
     run = labkit.simulate("llama-3-8b", [(8, 100), (8, 3), (900, 1)], max_rows=2, chunk_size=300, sort=False)
     stalls = [(pass_.started, pass_.seconds) for pass_ in run.trace if 2 in pass_.rows]
-    assert schedule._spans(run, in_seconds=True)[0, schedule.STALLED] == stalls and len(stalls) == 3
+    assert schedule.spans_of(run, in_seconds=True)[0, schedule.STALLED] == stalls and len(stalls) == 3
     for in_seconds in (True, False):
         (key,) = plots.draw_timeline({"": run}, in_seconds).legends
         assert (schedule.STALLED in [text.get_text() for text in key.texts]) == in_seconds

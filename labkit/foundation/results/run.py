@@ -1,15 +1,19 @@
 """The result of `labkit.generate`, and how a notebook shows it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from html import escape
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from labkit.foundation.notebook import folded, literal, table
 from labkit.foundation.results import figures, storage
 from labkit.foundation.results.figures import Comparison, Latency, compare, summarise
 from labkit.foundation.results.trace import Trace
+
+if TYPE_CHECKING:
+    from labkit.replay.page import Replay
 
 
 @dataclass(repr=False)
@@ -103,6 +107,15 @@ class Run:
     def latency(self) -> Latency:
         """What its users would have felt, and how much it served."""
         return summarise(self.token_times(), self.seconds, self.estimated)
+
+    def replay(self, beside: "Run | None" = None, names: Sequence[str] | None = None, start: int = 0) -> "Replay":
+        """A player for its passes, which opens on pass `start`. It shows in a notebook, and has `save("run.html")`.
+
+        A run `beside` it plays on the same clock. `names` has a heading for each run.
+        """
+        from labkit.replay.page import Replay  # the one call upwards: its still picture needs the plots
+
+        return Replay([self] if beside is None else [self, beside], names, start)
 
     def save(self, path: str | Path) -> None:
         """Write the whole run as JSON. `Run.load` needs no model to read it."""

@@ -16,7 +16,7 @@ from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed
 
 FORMAT = "labkit-run"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 1 << 30
 
 
@@ -70,7 +70,7 @@ def load(path: Path, names: list[str]) -> dict[str, Any]:
 
 
 def _migrated(document: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 knew no estimates, and its passes no preemptions, which is their default."""
+    """Version 1 knew no estimates. What an older pass lacks, its preemptions or its table map, is empty by default."""
     return {"estimated": False} | document if document["version"] == 1 else document
 
 
@@ -145,6 +145,7 @@ def _is_sound(pass_: Pass, rows: int) -> bool:
         and _fits((pass_.columns, pass_.pad_id, pass_.sinks, pass_.window or 0, *pass_.rows, *pass_.preempted), [int])
         and all(row == SHARED_ROW or 0 <= row < rows for row in pass_.rows)
         and all(map(_is_whole, pass_.feeds))
+        and _fits((pass_.memory_map, pass_.table_map), [[[[int]]]])
     )
 
 

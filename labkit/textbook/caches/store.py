@@ -19,6 +19,7 @@ from labkit.textbook.device import put
 
 SHARED_ROW = -1  # the row number of a prefix that several rows share
 FREE = -2  # in a memory map, in the place of a row number
+DROPPED = -1  # in a map of the slot tables, for tokens that have left a window
 
 KeysValues = tuple[torch.Tensor, torch.Tensor]
 
@@ -222,3 +223,26 @@ class Store:
                 owners[slot] = SHARED_ROW if slot in owners else table.owner
         groups = ([owners.get(slot, FREE) for slot in group] for group in self.cache_groups())
         return [[[owner, len(list(run))] for owner, run in groupby(group)] for group in groups]
+
+    def table_map(self, fed: list[SlotTable]) -> list[list[list[int]]]:
+        """Where the tokens lie in the first cache group: for each table, [owner, place, length]s.
+
+        The tables of a pass come first, in its order.
+        """
+        places = {slot: place for place, slot in enumerate(self.cache_groups()[0])}
+        others = sorted(self.tables - set(fed), key=lambda table: (table.owner, table.slots))
+        tables = [table for table in [*fed, *others] if table.slots]
+        return [runs_of(table, places) for table in tables]
+
+
+def runs_of(table: SlotTable, places: dict[int, int]) -> list[list[int]]:
+    """Neighbours in memory form one run, and so do dropped tokens."""
+    runs: list[list[int]] = []
+    expected = None
+    for slot in table.slots:
+        place = places.get(slot, DROPPED)
+        if place != expected:
+            runs.append([table.owner, place, 0])
+        runs[-1][-1] += 1
+        expected = DROPPED if place == DROPPED else place + 1
+    return runs

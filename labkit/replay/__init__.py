@@ -1,0 +1,1 @@
+"""`run.replay()`: a player for a run's passes. Python hands the trace over, and the scripts here draw it."""

@@ -1,0 +1,88 @@
+// The first view: each row's timeline, and its text as it grows.
+
+import { counted, make, note, range } from "./dom.js";
+
+const ROOMY_ROWS = 6; // more rows get one line each
+const TOKENS = { roomy: { prompt: 16, reply: 160 }, tight: { prompt: 8, reply: 14 } }; // the last of each are shown
+
+export class RequestsView {
+  constructor(run, clockSeconds) {
+    this.run = run;
+    this.size = run.rows.length > ROOMY_ROWS ? "tight" : "roomy";
+    this.texts = run.rows.map(() => make(".text"));
+    this.bars = run.rows.map(() => make(".bar"));
+    for (const [row, state, start, end] of run.spans) {
+      const style = `left:${(100 * start) / clockSeconds}%;width:${(100 * (end - start)) / clockSeconds}%`;
+      this.bars[row].append(make(`i.${stateClass(state)}`, { style, title: state }));
+    }
+    const lines = this.bars.map((bar, row) =>
+      make(".request", null, make("b", null, `row ${row}`), bar, this.texts[row]),
+    );
+    this.node = make(`.requests.${this.size}`, null, lines);
+  }
+
+  // What is still to come is pale.
+  showTime(share) {
+    const mask = `linear-gradient(to right, #000 ${100 * share}%, #0003 0)`;
+    for (const bar of this.bars) bar.style.maskImage = mask;
+  }
+
+  show(number) {
+    for (const [row, node] of this.texts.entries()) node.replaceChildren(...this.textOf(row, number));
+  }
+
+  textOf(row, number) {
+    const feeds = this.run.feedsOf[row];
+    const past = feeds.filter((feed) => feed.pass.number <= number);
+    if (!past.length) return [note("not started")];
+    const { reply, length, reason } = this.run.rows[row];
+    const gained = past.reduce((sum, feed) => sum + feed.gained, 0);
+    const isOver = gained >= length || (this.run.whole && past.length === feeds.length);
+    const feed = (!isOver && feeds[past.length]) || past.at(-1); // the next one knows the newest token
+    const prompt = feed.prompt_length;
+    const idOf = (index) =>
+      isOver && index >= prompt ? reply?.[index - prompt] : this.run.histories?.[feed.history][index];
+    const token = (index, role, id = idOf(index), key = feed.key(index, role)) =>
+      make(
+        `span.token.${role}`,
+        { "data-token": key, "data-id": id, "data-row": row, "data-index": index },
+        this.run.spell(id),
+      );
+
+    const pieces = [];
+    const end = prompt + (isOver ? length : gained);
+    const firstNew = Math.max(end - TOKENS[this.size].reply, prompt);
+    const first = firstNew > prompt ? firstNew : Math.max(prompt - TOKENS[this.size].prompt, 0);
+    if (first) pieces.push(note(`${counted(first, "token")} …`));
+    const rounds = past.filter((each) => each.pass.model === "target" && each.draft.length);
+    const accepted = new Set(rounds.flatMap((round) => range(round.known, round.known + round.accepted)));
+    const endingAt = new Map(rounds.map((round) => [round.known + round.accepted, round]));
+    for (const index of range(first, end)) {
+      const round = endingAt.get(index);
+      for (const guess of round ? range(index, round.end) : []) {
+        pieces.push(token(guess, "rejected", round.id(guess), round.pass.number === number ? round.key(guess) : null));
+        pieces.at(-1).dataset.pass = round.pass.number;
+      }
+      pieces.push(token(index, index < prompt ? feed.role(index) : accepted.has(index) ? "accepted" : "generated"));
+    }
+    if (!isOver && past.at(-1).pass.model === "draft") {
+      // A draft model that checks a lookup is fed more than it has guessed itself.
+      const unsure = feed.pass.model === "draft" ? Math.max(feed.logits - 1, 0) : 0;
+      pieces.push(
+        ...range(end, end + feed.draft.length - unsure).map((index) => token(index, "draft", feed.id(index))),
+      );
+    }
+    if (isOver) pieces.push(note(`■ ${reason}`));
+    return pieces;
+  }
+
+  // The pass in which a token of the text went through the target model first.
+  passThatFed(node) {
+    const { row, index, pass } = node.dataset;
+    const feeds = this.run.feedsOf[row].filter((feed) => feed.pass.model === "target");
+    const isKept = (feed) => feed.start <= index && index < Math.min(feed.end, feed.known + feed.accepted);
+    return pass ? this.run.passes[pass] : feeds.find(isKept)?.pass;
+  }
+}
+
+export const stateClass = (state) => (state.includes("stalled") ? "stalled" : state);
