@@ -2,6 +2,7 @@
 
 python start.py           open the lessons (further arguments go to `labkit lab`)
 python start.py test      run the tests and the notebooks (further arguments go to pytest)
+python start.py site      build the course as a web site, in build/site or a given folder, without torch
 python start.py install   only set up
 """
 
@@ -39,14 +40,32 @@ def pip(*arguments: str, **how: object) -> subprocess.CompletedProcess:
     return subprocess.run([str(PYTHON), "-m", "pip", "--disable-pip-version-check", *arguments], cwd=ROOT, **how)
 
 
+def requirements_digest() -> str:
+    return hashlib.sha256(PROJECT.read_bytes() + TESTED.read_bytes() + bytes(ROOT)).hexdigest()[:12]
+
+
+def install_site_tools() -> None:
+    """Only the extra's own packages: the site is made from saved files, so it needs none of labkit's."""
+    digest = requirements_digest()
+    if PYTHON.exists() and any(ENVIRONMENT.glob(f"installed-*site-{digest}")):
+        return
+    print(f"Installing Sphinx into {ENVIRONMENT}, once.", flush=True)
+    make_environment()
+    tools = re.findall(r'"(.+?)"', re.findall(r"(?m)^site = (.*)", PROJECT.read_text(encoding="utf-8"))[0])
+    if pip("install", "--quiet", "-c", "constraints/tested.txt", *tools).returncode:
+        sys.exit("pip failed, for the reason above. Check the network and the disk.")
+    (ENVIRONMENT / f"installed-site-{digest}").touch()
+
+
 def install(extras: str) -> None:
     """Does nothing, and needs no network, once these requirements are installed."""
-    digest = hashlib.sha256(PROJECT.read_bytes() + TESTED.read_bytes() + bytes(ROOT)).hexdigest()[:12]
+    digest = requirements_digest()
     if PYTHON.exists() and any(ENVIRONMENT.glob(f"installed-{extras}*-{digest}")):
         return
     print(f"Installing into {ENVIRONMENT}. This takes a few minutes, once.", flush=True)
     fresh = not ENVIRONMENT.exists()
     try:
+        print("1 of 3: making a virtual environment", flush=True)
         make_environment()
         torch = installed_cuda_torch() or choose_torch(offered("torch"))
     except SystemExit:
@@ -60,7 +79,6 @@ def install(extras: str) -> None:
 
 
 def make_environment() -> None:
-    print("1 of 3: making a virtual environment", flush=True)
     if PYTHON.exists() and pip("--version", capture_output=True).returncode == 0:
         return
     made = subprocess.run([sys.executable, "-m", "venv", str(ENVIRONMENT)], capture_output=True, text=True)
@@ -148,9 +166,14 @@ def main(arguments: "list[str]") -> None:
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
     elif arguments[:1] == ["install"]:
-        install("lab,test")
+        install("lab,test,site")
+    elif arguments[:1] == ["site"]:
+        if len(arguments) > 2 or arguments[-1].startswith("-"):
+            sys.exit("Give at most a folder: python start.py site [FOLDER]")
+        install_site_tools()
+        python("-m", "docs.site.build", os.path.abspath(arguments[1] if arguments[1:] else ROOT / "build" / "site"))
     elif arguments[:1] == ["test"]:
-        install("lab,test")
+        install("lab,test,site")
         what = arguments[1:] or ["notebooks", "tests"]
         if what != ["tests/engine"]:  # those need only tiny random models
             python("-m", "labkit", "download", "--device", "cpu")  # or the notebooks would print download bars

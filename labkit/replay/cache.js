@@ -11,9 +11,23 @@ const NO_SLOTS = {
   state: "This model keeps a state for each row, and no keys.",
 };
 
+const targetPass = (run, latest) => run.passes.findLast((pass) => pass.number <= latest && pass.model === "target");
+
+// Where in memory a token lies, if it has a slot.
+export function placeOf(run, latest, key) {
+  const pass = targetPass(run, latest);
+  const index = Number(key.split(":")[1]);
+  let rest = index;
+  for (const [, start, length] of (pass && tablesOf(run, pass).find(({ feed }) => feed?.key(index) === key)?.runs) ??
+    []) {
+    if (rest < length) return start === DROPPED ? undefined : start + rest;
+    rest -= length;
+  }
+}
+
 export function drawCache(run, latest) {
   if (NO_SLOTS[run.cache]) return [note(NO_SLOTS[run.cache])];
-  const pass = run.passes.findLast((each) => each.number <= latest && each.model === "target");
+  const pass = targetPass(run, latest);
   if (!pass) return [note("The target model has run no pass yet.")];
   const used = `${number(pass.cache_tokens)} of ${counted(pass.cache_tokens + pass.cache_free, "slot")} in use`;
   const heading = [
@@ -100,7 +114,6 @@ function drawSlot(run, place, owner, users, hasWords) {
   const isRejected = isFed && feed.role(index) === "rejected";
   const attributes = {
     "data-slot": place,
-    "data-block": run.block_size ? Math.floor(place / run.block_size) : null,
     "data-token": users.map((user) => user.feed.key(user.index)).join(" ") || null,
   };
   return make(

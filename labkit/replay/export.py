@@ -10,7 +10,7 @@ from labkit.plots.schedule import MAX_ROWS, spans_of
 from labkit.textbook.passes import Pass
 from labkit.textbook.row import Feed
 
-MAX_NUMBERS = 400_000  # of one run, which is about 1 MB. Later passes are left out
+MAX_NUMBERS = 400_000  # of one run, which is about 1.5 MB. Later passes are left out
 # In this order, so that the names are not written again for every feed.
 FEED = ("row", "known", "start", "count", "logits", "draft", "prompt_length", "shared", "wasted", "gained", "accepted")
 
@@ -22,7 +22,7 @@ def is_made_up(run: Run) -> bool:
 
 def first_part(run: Run) -> Run:
     """As many of its passes as a page can hold."""
-    numbers, seen = 0, set()
+    numbers, seen = 0, set[int]()
     for count, pass_ in enumerate(run.trace):
         new = {id(feed.history): len(feed.history) for feed in pass_.feeds if id(feed.history) not in seen}
         seen |= new.keys()

@@ -152,7 +152,7 @@ class Player {
   relight() {
     for (const node of this.node.querySelectorAll(".lit")) node.classList.remove("lit");
     const { side, keys } = this.pointed ?? {};
-    const words = side ? light(side.run, side.views, keys) : HELP;
+    const words = side ? light(side, keys) : HELP;
     if (words !== this.status.textContent) this.status.textContent = words;
   }
 

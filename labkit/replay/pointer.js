@@ -1,26 +1,30 @@
 // Pointing at a token lights it in every view of its run, and says in words where it is.
 
+import { placeOf } from "./cache.js";
 import { rowName } from "./trace.js";
 
-// `views` are the nodes of one run. A shared slot has several keys. Returns the words.
-export function light(run, views, keys) {
-  const selector = keys.map((key) => `[data-token~="${key}"]`).join(",");
-  const lit = views.flatMap((view) => [...view.querySelectorAll(selector)]);
-  for (const node of lit) node.classList.add("lit");
-  const find = (kind) => lit.find((node) => node.matches(kind));
-  const [history, index] = keys[0].split(":").map(Number);
-  const row = run.rowOfHistory.get(history);
-  const [box, slot, text] = [".box", "[data-slot]", ".token"].map(find);
-  const word = (box?.querySelector(".word") ?? text ?? slot?.querySelector(".word"))?.textContent;
-  const block = slot?.dataset.block ? ` in block ${slot.dataset.block}` : "";
-  const sharers = slot?.dataset.token.split(" ").map((key) => rowName(run.rowOfHistory.get(parseInt(key, 10))));
-  return [
-    `${rowName(row)}, token ${index}${word && run.histories ? ` “${word}”` : ""}`,
+// `keys` name the token: a shared slot has one for each row. Returns the words.
+export function light({ run, views, requests, latest }, keys) {
+  const select = (selector) => views.flatMap((view) => [...view.querySelectorAll(selector)]);
+  const lit = select(keys.map((key) => `[data-token~="${key}"]`).join(","));
+  const place = placeOf(run, latest, keys[0]);
+  const cell = select("[data-slot]").findLast((node) => node.dataset.slot <= place); // it may stand for several slots
+  for (const node of [...lit, cell]) node?.classList.add("lit");
+
+  const [box, text, query, key] = [".box", ".token", ".query", ".keys > i"].map((kind) =>
+    lit.find((node) => node.matches(kind)),
+  );
+  const rowOf = (each) => rowName(run.rowOfHistory.get(Number(each.split(":")[0])));
+  const word = run.histories && (box?.querySelector(".word") ?? text ?? cell?.querySelector(".word"))?.textContent;
+  const block = run.block_size ? ` in block ${Math.floor(place / run.block_size)}` : "";
+  const sharers = lit.includes(cell) ? cell.dataset.token.split(" ").map(rowOf) : [];
+  const fed = !box && text && requests.passThatFed(text);
+  const facts = [
+    `${rowOf(keys[0])}, token ${keys[0].split(":")[1]}${word ? ` “${word}”` : ""}`,
     box && `fed at position ${box.querySelector(".position").textContent}`,
-    !find(".query") && find(".keys > i") && "a key of this pass",
-    slot && `slot ${slot.dataset.slot}${block}${sharers.length > 1 ? `, shared by ${sharers.join(", ")}` : ""}`,
-    !box && text && "click it for the pass that feeds it",
-  ]
-    .filter(Boolean)
-    .join(" · ");
+    key && !query && "a key of this pass",
+    cell && `slot ${place}${block}${sharers.length > 1 ? `, shared by ${sharers.join(", ")}` : ""}`,
+    fed && fed.number !== latest && `fed in pass ${fed.number}: click it to go there`,
+  ];
+  return facts.filter(Boolean).join(" · ");
 }

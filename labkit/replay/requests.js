@@ -40,40 +40,45 @@ export class RequestsView {
     const isOver = gained >= length || (this.run.whole && past.length === feeds.length);
     const feed = (!isOver && feeds[past.length]) || past.at(-1); // the next one knows the newest token
     const prompt = feed.prompt_length;
-    const idOf = (index) =>
-      isOver && index >= prompt ? reply?.[index - prompt] : this.run.histories?.[feed.history][index];
-    const token = (index, role, id = idOf(index), key = feed.key(index, role)) =>
-      make(
-        `span.token.${role}`,
-        { "data-token": key, "data-id": id, "data-row": row, "data-index": index },
-        this.run.spell(id),
-      );
-
-    const pieces = [];
     const end = prompt + (isOver ? length : gained);
-    const firstNew = Math.max(end - TOKENS[this.size].reply, prompt);
-    const first = firstNew > prompt ? firstNew : Math.max(prompt - TOKENS[this.size].prompt, 0);
-    if (first) pieces.push(note(`${counted(first, "token")} …`));
+    const most = TOKENS[this.size];
+    const first = end - most.reply > prompt ? end - most.reply : Math.max(prompt - most.prompt, 0);
     const rounds = past.filter((each) => each.pass.model === "target" && each.draft.length);
     const accepted = new Set(rounds.flatMap((round) => range(round.known, round.known + round.accepted)));
-    const endingAt = new Map(rounds.map((round) => [round.known + round.accepted, round]));
+    const correctedAt = new Map(rounds.map((round) => [round.known + round.accepted, round]));
+
+    const pieces = first ? [note(`${counted(first, "token")} …`)] : [];
     for (const index of range(first, end)) {
-      const round = endingAt.get(index);
-      for (const guess of round ? range(index, round.end) : []) {
-        pieces.push(token(guess, "rejected", round.id(guess), round.pass.number === number ? round.key(guess) : null));
-        pieces.at(-1).dataset.pass = round.pass.number;
-      }
-      pieces.push(token(index, index < prompt ? feed.role(index) : accepted.has(index) ? "accepted" : "generated"));
-    }
-    if (!isOver && past.at(-1).pass.model === "draft") {
-      // A draft model that checks a lookup is fed more than it has guessed itself.
-      const unsure = feed.pass.model === "draft" ? Math.max(feed.logits - 1, 0) : 0;
-      pieces.push(
-        ...range(end, end + feed.draft.length - unsure).map((index) => token(index, "draft", feed.id(index))),
-      );
+      if (correctedAt.has(index)) pieces.push(...this.rejectedOf(correctedAt.get(index), number));
+      const role = index < prompt ? feed.role(index) : accepted.has(index) ? "accepted" : "generated";
+      const id = isOver && index >= prompt ? reply?.[index - prompt] : this.run.histories?.[feed.history][index];
+      pieces.push(this.token(feed, index, role, id));
     }
     if (isOver) pieces.push(note(`■ ${reason}`));
+    else if (past.at(-1).pass.model === "draft") pieces.push(...this.draftOf(feed));
     return pieces;
+  }
+
+  // They stay in the text. Only the latest round's are in the other views too.
+  rejectedOf(round, number) {
+    return range(round.known + round.accepted, round.end).map((index) => {
+      const node = this.token(round, index, "rejected", round.id(index));
+      node.dataset.pass = round.pass.number;
+      if (round.pass.number !== number) delete node.dataset.token;
+      return node;
+    });
+  }
+
+  // What the draft model had guessed before this feed. One that checks a lookup is fed more than that.
+  draftOf(feed) {
+    const lookedUp = feed.pass.model === "draft" ? Math.max(feed.logits - 1, 0) : 0;
+    const indices = range(feed.known, feed.known + feed.draft.length - lookedUp);
+    return indices.map((index) => this.token(feed, index, "draft", feed.id(index)));
+  }
+
+  token(feed, index, role, id) {
+    const data = { "data-token": feed.key(index, role), "data-id": id, "data-row": feed.row, "data-index": index };
+    return make(`span.token.${role}`, data, this.run.spell(id));
   }
 
   // The pass in which a token of the text went through the target model first.

@@ -27,14 +27,16 @@ def draw(generate, tokens):
     return labkit.plots.draw_bars(["presses"], {"": [len(presses)]}, ""), f"{len(presses)} presses"
 widgets.Trial(draw, tokens=[12, 8000])"""
 
+REPLAY = """labkit.generate(model, ["It costs $1 and $2", "<b>Two</b>"], max_new_tokens=3).replay()"""
+
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    """The playground's notebook as far as its panel, and then two panels such as the lessons have."""
+    """The playground's notebook as far as its panel, and then two panels and a replay such as the lessons have."""
     folder = tmp_path_factory.mktemp("lab")
     notebook = nbformat.read(next(path for path in notebook_paths() if path.stem == "20_playground"), 4)
     end = next(n for n, cell in enumerate(notebook.cells) if "widgets.Playground(" in cell.source)
-    notebook.cells[end + 1 :] = map(nbformat.v4.new_code_cell, (EXPLORER, TRIAL))
+    notebook.cells[end + 1 :] = map(nbformat.v4.new_code_cell, (EXPLORER, TRIAL, REPLAY))
     (folder / "lessons").mkdir()
     nbformat.write(notebook, folder / "lessons" / "panels.ipynb")
     with jupyterlab(folder, subshells="perCommTarget") as opened:  # the harder case for an interrupt
@@ -80,6 +82,18 @@ def test_a_panel_follows_its_controls_and_a_menu_never_goes_blank(lab):
     expect(panel).to_contain_text("9 tokens computed")
     expect(menu).to_have_value("auto")
     assert panel.locator("img").evaluate("image => image.width == image.naturalWidth")  # not stretched
+
+
+def test_a_replay_plays_in_a_notebook_and_keeps_the_arrow_keys(lab):
+    player = lab.opened[0].locator(".player")
+    expect(player.locator(".pass")).to_contain_text("Pass 0")
+    button(player, "Next pass").click()
+    lab.opened[0].keyboard.press("ArrowRight")
+    expect(player.locator(".pass")).to_contain_text("Pass 2")
+    lab.opened[0].keyboard.press("ArrowDown")  # which JupyterLab would take for the next cell
+    expect(player.get_by_role("status")).to_contain_text("fed at position")
+    assert "It·costs·$1·and·$2" in player.locator(".text").first.text_content()
+    expect(lab.opened[0].get_by_alt_text("What each row does over time")).to_be_hidden()
 
 
 def test_a_long_run_says_what_it_does_and_can_be_stopped_and_a_double_click_is_one_run(lab):

@@ -55,6 +55,12 @@ def test_the_page_on_plots_runs_and_lists_them_all(smol, monkeypatch, tmp_path):
 
 
 @pytest.mark.checkpoint
+def test_the_page_on_replays_makes_a_small_file(smol, monkeypatch, tmp_path):
+    made = run_page("docs/replays.md", smol, monkeypatch, tmp_path)
+    assert made["drafted"].trace.accepted_tokens and (tmp_path / "race.html").stat().st_size < 100_000
+
+
+@pytest.mark.checkpoint
 def test_the_page_on_policies_runs(smol, monkeypatch, tmp_path):
     made = run_page("docs/policies.md", smol, monkeypatch, tmp_path)
     assert made["real"].trace[0].rows == [1] and made["estimate"].record()["largest_pass"] < 512 + 50

@@ -70,6 +70,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         (lambda text: "[]", "not a saved labkit run"),
         (lambda text: json.dumps(json.loads(text) | {"version": 99}), "Upgrade labkit"),
         (lambda text: json.dumps(json.loads(text) | {"histories": []}), "damaged"),
+        (lambda text: text.replace('"memory_map":', '"table_map":[[["x"]]],"memory_map":'), "damaged"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, change, message):

@@ -55,6 +55,22 @@ def jupyterlab(folder, theme="Light", height=768, subshells="disabled"):
         server.wait()
 
 
+@contextmanager
+def chromium():
+    """Yields a function that opens a page. Its errors, and its requests for anything but files, fail the test."""
+    with sync_playwright() as playwright:
+        browser, faults = playwright.chromium.launch(executable_path=CHROMIUM), []
+
+        def new_page(width=1200, **options):
+            page = browser.new_context(viewport={"width": width, "height": 900}, offline=True, **options).new_page()
+            page.on("pageerror", lambda error: faults.append(error))
+            page.on("requestfailed", lambda request: "ABORTED" in request.failure or faults.append(request.url))
+            page.faults = faults
+            return page
+
+        yield new_page
+
+
 def open_notebook(page, address, token, notebook):
     page.goto(f"{address}/lab/workspaces/{notebook}/tree/{notebook}.ipynb?token={token}")
     page.get_by_text("(ipykernel) | Idle").wait_for()

@@ -44,6 +44,15 @@ def test_the_nearest_torch_is_installed_once(machine, offered, chosen):
     assert machine.asked == [["soxr==1.2.0", f"torch=={chosen}"]]
 
 
+def test_the_site_needs_only_its_own_tools_and_those_once(machine, monkeypatch):
+    asked = []
+    monkeypatch.setattr(start, "pip", lambda *words: asked.append(words) or SimpleNamespace(returncode=0))
+    start.install_site_tools()
+    start.install_site_tools()
+    assert [words[-4:] for words in asked] == [("furo", "latex2mathml", "myst-parser", "sphinx")]
+    assert not list(start.ENVIRONMENT.glob("installed-lab*"))
+
+
 def test_other_pins_give_way_and_a_failure_is_tried_again_next_time(machine):
     machine.failures = 2
     with pytest.raises(SystemExit, match="pip failed"):
