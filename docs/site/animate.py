@@ -12,7 +12,7 @@ from labkit.data import builtin
 from labkit.foundation.models import names
 
 FRAMES, FRAME_MS, LAST_FRAME_MS = 60, 130, 2500
-WIDTH = 900  # pixels
+WIDTH = 980  # pixels
 
 
 def race() -> str:
@@ -33,7 +33,7 @@ def film(html: str) -> list[Image.Image]:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": WIDTH, "height": 900})
         page.set_content(html)
-        page.get_by_text("The KV cache").click()  # folds it: these runs kept no map
+        page.get_by_text("The pass", exact=True).click()  # folds it
         page.add_style_tag(content="body { margin: 0 }")
         frames = []
         for _ in range(2):  # in the first round, the views grow to their full size

@@ -48,7 +48,7 @@ class Lesson:
             [
                 COLAB_BADGE.sub(r"\1", "".join(opening["source"])),
                 raw(
-                    '<p class="aside">This page shows a run on a CPU with two cores. Its replays play, and its panels '
+                    '<p class="aside">On this page, “this machine” is a CPU with two cores. Replays play, and panels '
                     f"show recorded results. To run or change the code, open {self.link} in "
                     '<a href="../docs/install.html">your own labkit</a>. '
                     '<span class="narrow">Tap a picture to enlarge it.</span></p>'

@@ -43,7 +43,11 @@ export function drawPass(run, pass) {
 }
 
 function maskTitle(pass, isPacked) {
-  const digits = isPacked ? "No row sees another row." : "The digits are the attention_mask.";
+  const digits = !isPacked
+    ? "The digits are the attention_mask."
+    : pass.feeds.length > 1
+      ? "No row sees another row."
+      : "";
   const window = pass.window ? ` A layer with a window sees ${pass.window} columns.` : "";
   return `The mask: a line for each fed token, filled where it may see a key. ${digits}${window}`;
 }
@@ -61,7 +65,7 @@ function drawFeed(run, feed, indices) {
       make("b.position", null, String(isPad ? 0 : feed.position(index))),
     );
   });
-  return make(".feed", null, make("b.name", null, rowName(feed.row)), boxes);
+  return make(".feed", null, make(".first", null, make("b.name", null, rowName(feed.row)), boxes[0]), boxes.slice(1));
 }
 
 function drawMask(feed, indices, isPacked) {

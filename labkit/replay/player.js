@@ -27,7 +27,10 @@ class Side {
     this.requests = new RequestsView(run, clockSeconds);
     this.progress = make("span.progress");
     const heading = make("p.heading", null, make("b", null, run.name), " · ", this.progress);
-    this.views = [make(".view", null, heading, this.requests.node), make(".view.pass"), make(".view.cache")];
+    this.views = [
+      make(".view", null, heading, this.requests.node),
+      ...[".view.pass", ".view.cache"].map((name) => make(name, { "data-name": run.name })),
+    ];
   }
 
   show(time) {
@@ -38,8 +41,8 @@ class Side {
     const pass = run.passes[latest];
     const isOver = run.whole && latest === run.passes.length - 1;
     const facts = `${counted(latest + 1, "pass", "passes")}, ${number(pass?.gainedSoFar ?? 0)} of ${number(run.tokens)} new tokens`;
-    const done = ` ✓ done in ${duration(run.seconds)}${run.estimated ? ", estimated" : ""}`;
-    this.progress.replaceChildren(facts, isOver ? make("b", null, done) : "");
+    const done = `✓ done in ${duration(run.seconds)}${run.estimated ? ", estimated" : ""}`;
+    this.progress.replaceChildren(facts, " ", isOver ? make("b", null, done) : "");
     this.requests.show(latest);
     this.views[1].replaceChildren(make("", null, drawPass(run, pass)));
     this.views[2].replaceChildren(make("", null, drawCache(run, latest)));
@@ -57,26 +60,19 @@ class Player {
     this.seconds = this.stops.at(-1);
     this.sides = traces.map((run) => new Side(run, this.seconds));
     this.status = make("p.status", { role: "status" });
-    const section = (title, i, ...rest) =>
-      make(
-        "details",
-        { open: "" },
-        make("summary", null, title),
-        make(
-          ".sides",
-          null,
-          this.sides.map((side) => side.views[i]),
-        ),
-        rest,
-      );
+    const section = (title, i, ...rest) => {
+      const views = this.sides.map((side) => side.views[i]);
+      return make("details", { open: "" }, make("summary", null, title), make(".sides", null, views), rest);
+    };
+    const cache = section("The KV cache", 2);
+    cache.open = runs.length === 1 || traces.some((run) => run.passes.some((pass) => pass.memory_map));
     this.node = make(
       runs.length > 1 ? ".player.two" : ".player",
       { tabindex: 0, role: "group", "aria-label": "A replay of the passes" },
       remarks(traces),
-      this.controls(Math.max(...traces.map((run) => run.passes.length))),
-      this.status,
+      make(".top", null, this.controls(Math.max(...traces.map((run) => run.passes.length))), this.status),
       section("The requests", 0, legend(traces)),
-      make(".below", null, section("The pass", 1), section("The KV cache", 2)),
+      make(".below", null, section("The pass", 1), cache),
     );
     this.listen();
     this.seek(traces[0].passes[start].ended);
@@ -195,10 +191,18 @@ class Player {
 
 function legend(runs) {
   const feeds = runs.flatMap((run) => run.passes.flatMap((pass) => pass.feeds));
-  const states = new Set(runs.flatMap((run) => run.spans.map(([, state]) => state)));
+  const isInSight = (run, [, state, start, end]) => state !== "waiting" || end - start > run.seconds / 200;
+  const states = new Set(
+    runs.flatMap((run) => run.spans.filter((span) => isInSight(run, span)).map((span) => span[1])),
+  );
   const hasDrafts = feeds.some((feed) => feed.draft.length);
-  const occurs = { shared: feeds.some((feed) => feed.shared), prompt: true, generated: true };
-  const roles = Object.keys(ROLES).filter((role) => occurs[role] ?? hasDrafts);
+  const occurs = {
+    shared: feeds.some((feed) => feed.shared),
+    draft: states.has("drafting"),
+    accepted: hasDrafts,
+    rejected: hasDrafts,
+  };
+  const roles = Object.keys(ROLES).filter((role) => occurs[role] ?? true);
   return make(
     ".legend",
     null,

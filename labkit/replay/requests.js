@@ -34,7 +34,7 @@ export class RequestsView {
   textOf(row, number) {
     const feeds = this.run.feedsOf[row];
     const past = feeds.filter((feed) => feed.pass.number <= number);
-    if (!past.length) return [note("not started")];
+    if (!past.length) return [note("no tokens yet")];
     const { reply, length, reason } = this.run.rows[row];
     const gained = past.reduce((sum, feed) => sum + feed.gained, 0);
     const isOver = gained >= length || (this.run.whole && past.length === feeds.length);
@@ -47,15 +47,17 @@ export class RequestsView {
     const accepted = new Set(rounds.flatMap((round) => range(round.known, round.known + round.accepted)));
     const correctedAt = new Map(rounds.map((round) => [round.known + round.accepted, round]));
 
-    const pieces = first ? [note(`${counted(first, "token")} …`)] : [];
+    const pieces = first && reply ? [note(`${counted(first, "token")} …`)] : [];
     for (const index of range(first, end)) {
       if (correctedAt.has(index)) pieces.push(...this.rejectedOf(correctedAt.get(index), number));
       const role = index < prompt ? feed.role(index) : accepted.has(index) ? "accepted" : "generated";
       const id = isOver && index >= prompt ? reply?.[index - prompt] : this.run.histories?.[feed.history][index];
+      if (this.run.labels[id]?.startsWith("\n")) pieces.push(make(".break"));
       pieces.push(this.token(feed, index, role, id));
     }
-    if (isOver) pieces.push(note(`■ ${reason}`));
-    else if (past.at(-1).pass.model === "draft") pieces.push(...this.draftOf(feed));
+    if (!isOver && past.at(-1).pass.model === "draft") pieces.push(...this.draftOf(feed));
+    if (!reply) pieces.push(note(`${counted(prompt, "token")} + ${end - prompt}`)); // a simulation has only lengths
+    if (isOver) pieces.push(note(reply ? `■ ${reason}` : "■"));
     return pieces;
   }
 
