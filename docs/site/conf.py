@@ -22,13 +22,17 @@ html_copy_source = html_show_copyright = html_use_index = False
 html_math_renderer = "mathml"  # which browsers draw themselves. MathJax would come from another site
 
 
+def mathml(node: nodes.Element, display: str) -> str:
+    return convert(node.astext(), display=display).replace("\\_", "_")  # which the converter leaves in a text
+
+
 def inline_formula(writer: Any, node: nodes.math) -> None:
-    writer.body.append(convert(node.astext()))
+    writer.body.append(mathml(node, "inline"))
     raise nodes.SkipNode
 
 
 def formula(writer: Any, node: nodes.math_block) -> None:
-    writer.body.append(f'<div class="formula">{convert(node.astext(), display="block")}</div>')
+    writer.body.append(f'<div class="formula">{mathml(node, "block")}</div>')
     raise nodes.SkipNode
 
 

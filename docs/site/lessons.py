@@ -43,6 +43,7 @@ class Lesson:
         self.replays: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each with its still
         self._recorded = {"panel": iter(recording.panels), "replay": iter(recording.replays)}
         self.link = f'<a href="{path.name}" download>the notebook</a>'
+        self._is_predicted = False
         opening, _set_up, *cells = notebook["cells"]
         self.markdown = "\n\n".join(
             [
@@ -60,6 +61,7 @@ class Lesson:
     def _blocks(self, cell: dict[str, Any]) -> Iterator[str]:
         source = "".join(cell["source"])
         if cell["cell_type"] == "markdown":
+            self._is_predicted = "**Predict:**" in source.rpartition("</details>")[2]  # and not answered yet
             yield source
             return
         code, tags = f"{FENCE}python\n{source}\n{FENCE}", cell["metadata"].get("tags", [])
@@ -70,8 +72,11 @@ class Lesson:
         if "raise NotImplementedError" in source:
             yield raw(f'<p class="aside">To have your own answer checked, open {self.link}.</p>')
         outputs = "\n\n".join(map(self._output, cell["outputs"]))
-        is_predicted = cell["metadata"].get("jupyter", {}).get("outputs_hidden")
-        yield folded("result", "Predict first, then show the result", outputs) if is_predicted else outputs
+        yield (
+            folded("result", "Predict first, then show the result", outputs)
+            if outputs and self._is_predicted
+            else outputs
+        )
 
     def _output(self, output: dict[str, Any]) -> str:
         data = {kind: "".join(content) for kind, content in output.get("data", {}).items()}

@@ -1,7 +1,7 @@
 """Runs in a lesson's kernel while it is saved, and keeps what its panels show. docs/site.md lists the options."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ def describe(picture: Picture) -> str:
     for axes in picture.axes:
         names = " against ".join(filter(None, (axes.get_ylabel(), axes.get_xlabel())))
         parts += [axes.get_title("left"), axes.get_title(), names and f"A chart of {names}"]
+        if axes.images and not names:  # a photo
+            parts.append(f"An image, with the title “{parts.pop(-2)}”")
         if not axes.axison:
             texts = [text.get_text() for text in axes.texts]
             parts += [text for text in texts if isinstance(picture, Diagram) or len(text) > CELL_TEXT]
@@ -53,7 +55,7 @@ class Recorder:
         self.recording.write(Path(path))
 
     def record(
-        self, panel: View, states: int = STATES, runs: int = 0, together: Sequence[str] = (), texts: Any = None
+        self, panel: View, states: int = STATES, runs: int = 0, together: tours.Groups = (), texts: Any = None
     ) -> dict[str, Any]:
         controls = dict(panel.controls) if isinstance(panel, Panel | Trial) else {}
         controls |= {name: tours.menu_for(controls[name], others) for name, others in (texts or {}).items()}
@@ -77,7 +79,7 @@ class Recorder:
         else:
             keep(tours.of_prices(controls))
         if isinstance(panel, Trial):
-            keep(tours.of_trial(panel, controls, runs), has_run=True)
+            keep(tours.of_trial(panel, controls, runs, together), has_run=True)
         if panel.failure:
             raise panel.failure
         for name, each in described.items():

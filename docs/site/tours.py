@@ -10,6 +10,7 @@ import ipywidgets as ui
 from labkit.widgets import Experiment, FindTheBug, MistakePanel, Panel, PassExplorer, Trial
 from labkit.widgets.controls import control
 
+Groups = Sequence[Sequence[str]]  # of controls' names
 OF_A_PASS = ("pass_number", "row")  # the controls that every explorer has
 
 
@@ -40,13 +41,13 @@ def move(widget: Any, place: int) -> None:
         widget.index = place
 
 
-def settings_of(controls: dict[str, Any], together: Sequence[str] = ()) -> list[dict[str, int]]:
+def settings_of(controls: dict[str, Any], together: Groups = ()) -> list[dict[str, int]]:
     """All of them. Those that differ least from the present one come first."""
     present = {name: place_of(widget) for name, widget in controls.items()}
 
     def distance(setting: dict[str, int]) -> float:
         changed = {name for name in setting if setting[name] != present[name]}
-        return min(len(changed), 1.5) if changed <= set(together) else len(changed)
+        return min(len(changed), 1.5) if any(changed <= set(group) for group in together) else len(changed)
 
     every = product(*(range(len(labels_of(widget))) for widget in controls.values()))
     return sorted((dict(zip(controls, places, strict=True)) for places in every), key=distance)
@@ -63,7 +64,7 @@ def set_all(panel: Any, controls: dict[str, Any], setting: dict[str, int]) -> No
         panel.refresh()
 
 
-def of_panel(panel: Panel, controls: dict[str, Any], together: Sequence[str]) -> Iterator[None]:
+def of_panel(panel: Panel, controls: dict[str, Any], together: Groups) -> Iterator[None]:
     """Each tour yields whenever the panel shows a state to keep."""
     for setting in settings_of(controls, together):
         set_all(panel, controls, setting)
@@ -88,14 +89,14 @@ def of_explorer(panel: PassExplorer, controls: dict[str, Any]) -> Iterator[None]
                 yield
 
 
-def of_trial(panel: Trial, controls: dict[str, Any], runs: int) -> Iterator[None]:
+def of_trial(panel: Trial, controls: dict[str, Any], runs: int, together: Groups) -> Iterator[None]:
     """Each run stands alone beside the bars that the panel opened with."""
     found = inspect.getclosurevars(panel.draw)
     held = [*found.nonlocals.values(), *found.globals.values()]
     before = [(each, each.copy()) for each in held if type(each) is dict]
     bars = dict(panel.runs) if isinstance(panel, Experiment) else {}
     switches = {name: widget for name, widget in controls.items() if name != "pricing"}
-    for setting in settings_of(switches)[:runs]:
+    for setting in settings_of(switches, together)[:runs]:
         for each, content in before:
             each.clear()
             each |= content

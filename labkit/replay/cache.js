@@ -41,6 +41,7 @@ export function drawCache(run, latest) {
   const kinds = pass.memory_map.length;
   return [
     heading,
+    pass.number < latest && note("This is the target model's cache. A draft model's is not shown."),
     kinds > 1 && note(`Its ${kinds} kinds of layer keep different slots. This is the first layer's kind.`),
     pass.table_map ? drawTables(run, tables) : note("This run was saved without its tables. Run it again to see them."),
     drawSlots(run, pass, tables),

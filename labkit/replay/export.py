@@ -51,6 +51,7 @@ def export(name: str, run: Run, part: Run) -> dict[str, Any]:
         "cache": run.settings.get("cache") if run.environment.get("keeps_keys", True) else "state",
         "block_size": run.settings["block_size"] if run.settings.get("cache") == "paged" else None,
         "tokens": sum(map(len, run.token_ids)),
+        "progress": _progress(part),
         "rows": [
             {"reply": reply if ids else None, "length": len(reply), "reason": reason}
             for reply, reason in zip(replies, run.finish_reasons, strict=False)
@@ -61,6 +62,17 @@ def export(name: str, run: Run, part: Run) -> dict[str, Any]:
         "feed_fields": [*FEED, "history", "pads", "hidden", "positions"],
         "passes": [_pass(pass_, numbers) for pass_ in part.trace],
     }
+
+
+def _progress(run: Run) -> list[int]:
+    """The new tokens so far, after each pass. Beams advance together, and may run on past the reply that wins."""
+    missing, totals = list(map(len, run.token_ids)), [0]
+    for pass_ in run.trace:
+        gains = {feed.row: min(feed.gained, missing[feed.row]) for feed in pass_.feeds if feed.gained}
+        for row, gained in gains.items():
+            missing[row] -= gained
+        totals.append(totals[-1] + sum(gains.values()))
+    return totals[1:]
 
 
 def _remarks(run: Run, part: Run) -> list[str]:

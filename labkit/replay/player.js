@@ -40,7 +40,7 @@ class Side {
     this.latest = latest;
     const pass = run.passes[latest];
     const isOver = run.whole && latest === run.passes.length - 1;
-    const facts = `${counted(latest + 1, "pass", "passes")}, ${number(pass?.gainedSoFar ?? 0)} of ${number(run.tokens)} new tokens`;
+    const facts = `${counted(latest + 1, "pass", "passes")}, ${number(isOver ? run.tokens : (run.progress[latest] ?? 0))} of ${number(run.tokens)} new tokens`;
     const done = `✓ done in ${duration(run.seconds)}${run.estimated ? ", estimated" : ""}`;
     this.progress.replaceChildren(facts, " ", isOver ? make("b", null, done) : "");
     this.requests.show(latest);

@@ -17,7 +17,7 @@ export function light({ run, views, requests, latest }, keys) {
   const rowOf = (each) => rowName(run.rowOfHistory.get(Number(each.split(":")[0])));
   const word = run.histories && (box?.querySelector(".word") ?? text ?? cell?.querySelector(".word"))?.textContent;
   const block = run.block_size ? ` in block ${Math.floor(place / run.block_size)}` : "";
-  const sharers = lit.includes(cell) ? cell.dataset.token.split(" ").map(rowOf) : [];
+  const sharers = lit.includes(cell) ? [...new Set(cell.dataset.token.split(" ").map(rowOf))] : [];
   const fed = !box && text && requests.passThatFed(text);
   const facts = [
     `${rowOf(keys[0])}, token ${keys[0].split(":")[1]}${word ? ` “${word}”` : ""}`,

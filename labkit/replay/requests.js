@@ -34,10 +34,10 @@ export class RequestsView {
   textOf(row, number) {
     const feeds = this.run.feedsOf[row];
     const past = feeds.filter((feed) => feed.pass.number <= number);
-    if (!past.length) return [note("no tokens yet")];
     const { reply, length, reason } = this.run.rows[row];
+    if (!past.length) return [note(this.run.whole && !feeds.length ? `never fed ■ ${reason}` : "no tokens yet")];
     const gained = past.reduce((sum, feed) => sum + feed.gained, 0);
-    const isOver = gained >= length || (this.run.whole && past.length === feeds.length);
+    const isOver = feeds[past.length]?.wasted ?? (this.run.whole || gained >= length);
     const feed = (!isOver && feeds[past.length]) || past.at(-1); // the next one knows the newest token
     const prompt = feed.prompt_length;
     const end = prompt + (isOver ? length : gained);
@@ -54,9 +54,11 @@ export class RequestsView {
       const id = isOver && index >= prompt ? reply?.[index - prompt] : this.run.histories?.[feed.history][index];
       if (this.run.labels[id]?.startsWith("\n")) pieces.push(make(".break"));
       pieces.push(this.token(feed, index, role, id));
+      // The reply that wins a beam search need not be this beam's.
+      if (reply && id !== this.run.histories[feed.history][index]) delete pieces.at(-1).dataset.token;
     }
     if (!isOver && past.at(-1).pass.model === "draft") pieces.push(...this.draftOf(feed));
-    if (!reply) pieces.push(note(`${counted(prompt, "token")} + ${end - prompt}`)); // a simulation has only lengths
+    if (!reply) pieces.push(note(`${prompt} + ${counted(end - prompt, "token")}`)); // a simulation has only lengths
     if (isOver) pieces.push(note(reply ? `■ ${reason}` : "■"));
     return pieces;
   }

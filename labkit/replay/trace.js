@@ -66,17 +66,12 @@ export class Trace {
     Object.assign(this, data);
     this.feedsOf = this.rows.map(() => []); // each row's first feed in each of its passes
     this.rowOfHistory = new Map();
-    let gained = 0;
     for (const [number, pass] of this.passes.entries()) {
       pass.number = number;
       pass.feeds = pass.feeds.map((values) => new Feed(this, pass, values));
       for (const feed of pass.feeds) this.rowOfHistory.set(feed.history, feed.row);
-      const byRow = new Map(pass.feeds.toReversed().map((feed) => [feed.row, feed])); // beams advance together
-      for (const feed of byRow.values()) {
-        this.feedsOf[feed.row]?.push(feed);
-        gained += feed.gained;
-      }
-      pass.gainedSoFar = gained;
+      const byRow = new Map(pass.feeds.toReversed().map((feed) => [feed.row, feed]));
+      for (const feed of byRow.values()) this.feedsOf[feed.row]?.push(feed);
     }
     this.seconds = this.passes.at(-1).ended;
   }

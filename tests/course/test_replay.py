@@ -317,6 +317,30 @@ def test_every_kind_of_run_plays_to_its_end(page, kind):
         assert kept == run.token_ids
 
 
+def test_beams_go_on_until_their_search_ends_and_a_token_is_linked_only_to_its_own_slot(page):
+    options = dict(num_beams=3, max_new_tokens=10, eos_token_id=list(range(5, 15)), cache="dynamic", map_memory=True)
+    run = labkit.generate(tiny(), with_prefix(6, 2, 5, 3), **options)
+    last = max(n for n, pass_ in enumerate(run.trace) for feed in pass_.feeds if feed.row == 0 and not feed.wasted)
+    assert sum(0 in pass_.rows for pass_ in run.trace[:last]) > len(run.token_ids[0])
+    replay = run.replay(start=last - 1)
+    assert replay.data["runs"][0]["progress"][-1] == sum(map(len, run.token_ids))
+    player = shown(page, replay)
+    expect(player.locator(".text").first).not_to_contain_text("■")
+    player.press("End")
+    pairs = player.evaluate(
+        """(player) => [...player.querySelectorAll(".token[data-token]")].map((token) => [
+          token.textContent,
+          player.querySelector(`[data-slot][data-token~="${token.dataset.token}"] .word`)?.textContent,
+        ])"""
+    )
+    assert {word == stored for word, stored in pairs if stored} == {True}
+
+
+def test_a_row_that_is_never_fed_says_so(page):
+    run = labkit.generate(tiny(), [ids(3), ids(2)], max_new_tokens=[0, 2])
+    expect(shown(page, run.replay()).locator(".text").first).to_have_text("never fed ■ length")
+
+
 def test_a_large_run_shows_a_stated_part_and_a_frame_has_a_bounded_size(page, monkeypatch):
     monkeypatch.setattr(export, "MAX_NUMBERS", 40_000)
     run = labkit.simulate("llama-3-8b", [(500, 100)] * 80, map_memory=True)

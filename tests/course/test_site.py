@@ -4,7 +4,8 @@ import json
 import re
 import subprocess
 import sys
-from urllib.parse import unquote, urldefrag
+from itertools import takewhile
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from bs4 import BeautifulSoup
@@ -21,6 +22,7 @@ from tests.support.browser import CHROMIUM, chromium, expect
 
 in_a_browser = pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")
 pytestmark = pytest.mark.browser
+SERVED = "http://localhost/labkit/"
 # Sphinx's own tools may use any library. These are labkit's.
 WITHOUT_LABKITS_LIBRARIES = """import runpy, sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "matplotlib", "numpy", "ipywidgets", "nbformat"]))
@@ -81,9 +83,9 @@ def test_every_link_and_picture_is_there_and_nothing_comes_from_elsewhere(site, 
                 continue
             if (key := (path if address.startswith("#") else path.parent, address)) not in checked:
                 checked.add(key)
-                name, anchor = urldefrag(unquote(address))
+                _, host, name, _, anchor = urlsplit(unquote(address))
                 target = (path.parent / name).resolve() if name else path
-                assert target.is_file() and anchor in anchors.get(target, {""}), (path.name, address)
+                assert not host and target.is_file() and anchor in anchors.get(target, {""}), (path.name, address)
         assert all(len(image.get("alt", "")) > 15 for image in page.select("img")), path.name
         for panel in page.select("labkit-panel"):
             for picture in filter(None, (state["picture"] for state in json.loads(panel["data-panel"])["states"])):
@@ -100,7 +102,7 @@ ASKS_FOR = {  # words of the prose, and what must stand near them
     r"\b(Tick|Switch on) `": lambda panel: has(panel, "checkbox"),
     r"\*\*Run\*\*|[Pp]ress Run": lambda panel: any(state["has_run"] for state in panel.get("states", ())),
     r"\*\*Play\*\*|\b[Tt]he replay\b": lambda panel: "runs" in panel,
-    r"\*\*(Check|Another bug)\*\*|\b(Type a|Upload|[Rr]un (the cell|it) again)\b": lambda panel: False,
+    r"\*\*(Check|Another bug)\*\*|\b(Type a|Upload|[Tt]ry your own|[Rr]un (\w+ cell|it) again)\b": lambda panel: False,
 }
 
 
@@ -109,6 +111,16 @@ def has(panel, kind):
     places = zip(*(state["places"] for state in panel.get("states", ())), strict=True)
     pairs = zip(panel.get("controls", ()), places, strict=True)
     return any(control["kind"] == kind and len(set(own)) > 1 for control, own in pairs)
+
+
+def test_no_result_shows_between_a_prediction_and_its_answer(pages):
+    predictions = [
+        node.parent for page in pages.values() for node in page.select("p > strong") if node.text == "Predict:"
+    ]
+    for prediction in predictions:
+        for node in takewhile(lambda node: node.name not in ("p", "section"), prediction.find_next_siblings()):
+            assert node.name != "labkit-panel" and not {"printed", "picture"} & set(node.get("class", ())), prediction
+    assert len(predictions) > 100
 
 
 def test_no_lesson_asks_for_a_control_that_its_section_lacks(pages):
@@ -165,14 +177,17 @@ def test_a_control_that_needs_a_model_says_so_and_points_to_the_notebook(visit):
 
 
 @in_a_browser
-def test_a_replay_plays_and_the_search_finds_a_lesson(visit):
+def test_a_replay_plays_and_the_search_finds_a_lesson(visit, site):
     page = visit("index")
     page.get_by_label("Speed").select_option(label="10× faster")
     page.get_by_role("button", name="Play").click()
     expect(page.get_by_text("done in")).to_have_count(2)
-    page.evaluate("location = 'search.html?q=preemption'")
-    expect(page.locator("#search-results")).to_contain_text("12. PagedAttention")
-    page.faults.clear()  # its excerpts are fetched, which a browser allows only from a server
+    # The search fetches its excerpts, which needs a server. This stands in for one, with the site in a subfolder.
+    page.route(
+        f"{SERVED}**", lambda route: route.fulfill(path=site / urlsplit(route.request.url).path.split("/", 2)[2])
+    )
+    page.goto(f"{SERVED}search.html?q=preemption")
+    expect(page.locator("#search-results li", has_text="12. PagedAttention")).to_contain_text("preemption")
 
 
 @in_a_browser

@@ -8,7 +8,9 @@ class Panel extends HTMLElement {
     this.runs = this.states.filter((state) => state.has_run);
     this.inputs = this.controls.map((control, i) => this.inputFor(control, i));
     const labels = this.controls.map(({ name }, i) => this.make("label", {}, `${name} `, this.inputs[i]));
-    this.readouts = labels.map((label) => label.appendChild(this.make("output")));
+    this.readouts = labels.map((label) =>
+      label.appendChild(this.make("span", { className: "readout", ariaHidden: true })),
+    );
     const run = this.make("button", { type: "button", disabled: !this.runs.length, onclick: () => this.run() }, "Run");
     this.remark = this.make("p", { className: "remark", role: "status" });
     this.message = this.make("pre", { className: "message" });
@@ -26,7 +28,11 @@ class Panel extends HTMLElement {
 
   inputFor({ kind, labels, waits }, i) {
     if (kind === "text") return this.make("input", { value: labels[0], size: Math.min(labels[0].length + 2, 48) });
-    const oninput = () => (waits ? this.showReadouts() : this.follow(i));
+    const oninput = () => {
+      this.readOut(i);
+      if (waits) this.explain();
+      else this.follow(i);
+    };
     if (kind === "checkbox") return this.make("input", { type: "checkbox", oninput });
     if (kind === "slider") return this.make("input", { type: "range", oninput });
     return this.make("select", { oninput }, ...labels.map((label, place) => new Option(label, place)));
@@ -53,10 +59,24 @@ class Panel extends HTMLElement {
     const wanted = this.state.places.with(changed, this.place(changed));
     const fits = (state) => state.places[changed] === wanted[changed] && state.has_run === this.state.has_run;
     const states = this.states.filter(fits);
+    const pending = this.inputs.map((_, i) => this.place(i)); // what was chosen for the next Run
     // A mistake opens on its first wrong pass, which was recorded first.
     const counts = (i) => !(this.controls[i].follows && changed < i);
     if (states.length) this.nearest(states, wanted, counts);
     else this.show(this.state, `“${this.controls[changed].labels[wanted[changed]]}” was not recorded.`);
+    for (const [i, { waits }] of this.controls.entries()) if (waits) this.put(i, pending[i]);
+  }
+
+  put(i, place) {
+    const input = this.inputs[i];
+    if (input.type === "checkbox") input.checked = place > 0;
+    else if (input.type !== "text") input.value = place;
+    this.readOut(i);
+  }
+
+  readOut(i) {
+    const { kind, labels } = this.controls[i];
+    if (kind === "slider") this.readouts[i].textContent = this.inputs[i].ariaValueText = labels[this.place(i)];
   }
 
   run() {
@@ -70,16 +90,18 @@ class Panel extends HTMLElement {
       const { waits, labels } = this.controls[i];
       input.disabled = input.type === "text" || (waits ? !this.runs.length : !state.sizes[i]);
       if (input.type === "range") input.max = (state.sizes[i] || labels.length) - 1;
-      if (input.type === "checkbox") input.checked = state.places[i] > 0;
-      else if (input.type !== "text") input.value = state.places[i];
+      this.put(i, state.places[i]);
     }
-    this.showReadouts();
     this.message.textContent = state.message;
     this.image.hidden = !state.picture;
     if (state.picture) {
       const { file, ...properties } = state.picture;
       Object.assign(this.image, properties, { src: `../pictures/${file}` });
     }
+    this.explain(missing);
+  }
+
+  explain(missing = "") {
     const link = this.make("a", { href: this.notebook, download: "" }, "the notebook");
     this.remark.classList.toggle("missing", Boolean(missing));
     this.remark.replaceChildren(missing ? `${missing} It needs ` : this.usualRemark(), link, ".");
@@ -90,12 +112,6 @@ class Panel extends HTMLElement {
     if (this.has_button) return "Run shows a recorded run. A new run needs a model, in ";
     if (this.controls.some(({ kind }) => kind === "text")) return "Recorded results. Your own text needs a model, in ";
     return "Recorded results, from ";
-  }
-
-  showReadouts() {
-    for (const [i, { kind, labels }] of this.controls.entries()) {
-      if (kind === "slider") this.readouts[i].value = this.inputs[i].ariaValueText = labels[this.place(i)];
-    }
   }
 }
 
