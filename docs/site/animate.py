@@ -35,7 +35,7 @@ def film(html: str) -> list[Image.Image]:
         page.set_content(html)
         page.get_by_text("The pass", exact=True).click()  # folds it
         page.add_style_tag(content="body { margin: 0 }")
-        frames = []
+        frames: list[Image.Image] = []
         for _ in range(2):  # in the first round, the views grow to their full size
             frames = []
             for number in range(FRAMES + 1):

@@ -76,7 +76,8 @@ def _names(runs: Sequence[Run]) -> list[str]:
     """Two runs are named after the first settings in which they differ."""
     if len(runs) == 1:
         return [runs[0].environment["model"]]
-    first, second = ({"model": run.environment["model"]} | run.settings for run in runs)
-    differing = [name for name in first if first[name] != second.get(name, first[name])][:2]
+    first, second = ({name: run.environment.get(name) for name in ("model", "hardware")} | run.settings for run in runs)
+    short = [name for name in first if name in second and list not in (type(first[name]), type(second[name]))]
+    differing = [name for name in short if first[name] != second[name]][:2]
     words = [", ".join(f"{name}={each[name]!r:.30}" for name in differing) for each in (first, second)]
     return [f"{letter}: {text}" if text else letter for letter, text in zip("AB", words, strict=True)]

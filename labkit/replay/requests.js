@@ -11,7 +11,10 @@ export class RequestsView {
     this.size = run.rows.length > ROOMY_ROWS ? "tight" : "roomy";
     this.texts = run.rows.map(() => make(".text"));
     this.bars = run.rows.map(() => make(".bar"));
+    this.extents = run.rows.map(() => [1, 0]);
     for (const [row, state, start, end] of run.spans) {
+      const [first, last] = this.extents[row];
+      this.extents[row] = [Math.min(first, start / clockSeconds), Math.max(last, end / clockSeconds)];
       const style = `left:${(100 * start) / clockSeconds}%;width:${(100 * (end - start)) / clockSeconds}%`;
       this.bars[row].append(make(`i.${stateClass(state)}`, { style, title: state }));
     }
@@ -23,12 +26,18 @@ export class RequestsView {
 
   // What is still to come is pale.
   showTime(share) {
-    const mask = `linear-gradient(to right, #000 ${100 * share}%, #0003 0)`;
-    for (const bar of this.bars) bar.style.maskImage = mask;
+    for (const [row, bar] of this.bars.entries()) {
+      const [first, last] = this.extents[row]; // a row that has not begun, or is over, need not be painted again
+      const percent = share < first ? 0 : share > last ? 100 : 100 * share;
+      bar.style.maskImage = `linear-gradient(to right, #000 ${percent}%, #0003 0)`;
+    }
   }
 
   show(number) {
-    for (const [row, node] of this.texts.entries()) node.replaceChildren(...this.textOf(row, number));
+    for (const [row, node] of this.texts.entries()) {
+      const pieces = make("", null, this.textOf(row, number));
+      if (pieces.innerHTML !== node.innerHTML) node.replaceChildren(...pieces.childNodes); // layout is the slow part
+    }
   }
 
   textOf(row, number) {
