@@ -166,6 +166,24 @@ def test_a_prediction_is_folded_and_a_recorded_panel_follows_its_controls(visit)
     experiment.get_by_label("token_budget").select_option(label="500")
     experiment.get_by_role("button", name="Run").click()
     expect(experiment.get_by_role("status")).to_contain_text("That setting was not recorded")
+    experiment.get_by_label("layout").select_option(
+        label="padded"
+    )  # for the next run, whatever the chart is priced for
+    experiment.get_by_label("times for").select_option(index=1)
+    expect(experiment.locator("img")).to_have_attribute("alt", re.compile("^Estimated, not measured"))
+    expect(experiment.get_by_label("layout").locator(":checked")).to_have_text("padded")
+
+
+def test_every_pass_and_mask_of_an_explorer_is_recorded(pages):
+    """Or moving to one would change the run, and in Find the bug give another answer away."""
+    panels = [json.loads(node["data-panel"]) for page in pages.values() for node in page.select("labkit-panel")]
+    explorers = [panel for panel in panels if [each["name"] for each in panel["controls"]][-2:-1] == ["pass"]]
+    for panel in explorers:
+        recorded = {tuple(state["places"]) for state in panel["states"]}
+        for state in panel["states"]:
+            (*run, number, _), (*_, passes, rows) = state["places"], state["sizes"]
+            assert {(*run, n, 0) for n in range(passes)} | {(*run, number, row) for row in range(rows)} <= recorded
+    assert len(explorers) > 15
 
 
 @in_a_browser
