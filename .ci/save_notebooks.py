@@ -21,7 +21,7 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from docs.site.recording import FOLDER, code_digest, digest, kind_of  # noqa: E402
+from docs.site.recording import FOLDER, awaits_answer, code_digest, digest, kind_of  # noqa: E402
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
@@ -38,7 +38,7 @@ def prepare_for_readers(notebook: nbformat.NotebookNode, alts: dict[str, str]) -
     for before, cell in pairwise(notebook.cells):
         cell.metadata.pop("jupyter", None)
         # JupyterLab folds this output until the cell is run, so that a prediction's answer is not in view.
-        if "**Predict:**" in before.source.rpartition("</details>")[2] and cell.get("outputs"):
+        if awaits_answer(before.source) and cell.get("outputs"):
             cell.metadata["jupyter"] = {"outputs_hidden": True}
         if "folded" in cell.metadata.get("tags", []):  # code that a learner runs, but need not read
             cell.metadata.setdefault("jupyter", {})["source_hidden"] = True

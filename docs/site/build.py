@@ -10,6 +10,7 @@ from pathlib import Path
 from sphinx.cmd.build import build_main
 
 from docs.site.lessons import FENCE, Lesson, image, raw
+from labkit.foundation.files import notebook_paths
 from labkit.replay.element import element, script
 
 HERE = Path(__file__).parent
@@ -69,7 +70,7 @@ def first_page(lessons: dict[str, Lesson], manual: list[str]) -> str:
 
 def stage(folder: Path) -> None:
     """Write what Sphinx reads. What lies in `extra` is copied to the site as it is."""
-    lessons = {path.stem: Lesson(path) for path in sorted((ROOT / "notebooks").glob("[0-9]*.ipynb"))}
+    lessons = {path.stem: Lesson(path) for path in notebook_paths()}
     docs_table = read("README.md").partition("## Docs")[2]
     manual = ["README.md", *linked_files("README.md", docs_table)]
     pages = {name: read(name) for name in manual}

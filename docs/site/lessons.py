@@ -9,7 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from docs.site.recording import FOLDER, Recording, code_digest, digest, kind_of
+from docs.site.recording import FOLDER, Recording, awaits_answer, code_digest, digest, kind_of
 from labkit.replay.element import as_attribute, element
 
 FENCE = "`" * 6  # longer than any that a cell holds
@@ -61,7 +61,7 @@ class Lesson:
     def _blocks(self, cell: dict[str, Any]) -> Iterator[str]:
         source = "".join(cell["source"])
         if cell["cell_type"] == "markdown":
-            self._is_predicted = "**Predict:**" in source.rpartition("</details>")[2]  # and not answered yet
+            self._is_predicted = awaits_answer(source)
             yield source
             return
         code, tags = f"{FENCE}python\n{source}\n{FENCE}", cell["metadata"].get("tags", [])

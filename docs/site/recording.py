@@ -22,6 +22,11 @@ def code_digest(notebook: Mapping[str, Any]) -> str:
     return digest(json.dumps(sources[1:]).encode())
 
 
+def awaits_answer(markdown: str) -> bool:
+    """Whether it asks for a prediction after its last answer. The results that follow are then folded."""
+    return "**Predict:**" in markdown.rpartition("</details>")[2]
+
+
 def kind_of(output: Mapping[str, Any]) -> str | None:
     """Whether the output is the saved picture of a panel, or of a replay."""
     text = "".join(output.get("data", {}).get("text/plain", ""))

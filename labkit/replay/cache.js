@@ -17,9 +17,9 @@ const targetPass = (run, latest) => run.passes.findLast((pass) => pass.number <=
 export function placeOf(run, latest, key) {
   const pass = targetPass(run, latest);
   const index = Number(key.split(":")[1]);
+  const table = pass && tablesOf(run, pass).find(({ feed }) => feed?.key(index) === key);
   let rest = index;
-  for (const [, start, length] of (pass && tablesOf(run, pass).find(({ feed }) => feed?.key(index) === key)?.runs) ??
-    []) {
+  for (const [, start, length] of table?.runs ?? []) {
     if (rest < length) return start === DROPPED ? undefined : start + rest;
     rest -= length;
   }

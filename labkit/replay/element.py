@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ FOLDER = Path(__file__).parent
 MODULES = ("dom", "trace", "requests", "pass", "cache", "pointer", "player")  # each imports only earlier ones
 
 
+@cache
 def _source() -> str:
     """The modules as one script: a single file cannot import."""
     code = "".join((FOLDER / f"{name}.js").read_text(encoding="utf-8") for name in MODULES)

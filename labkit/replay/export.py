@@ -5,6 +5,7 @@ from typing import Any
 
 from labkit.foundation.image_tokens import ImageToken
 from labkit.foundation.results.run import Run
+from labkit.foundation.results.storage import histories_of
 from labkit.foundation.results.trace import Trace
 from labkit.plots.schedule import MAX_ROWS, spans_of
 from labkit.textbook.passes import Pass
@@ -22,11 +23,11 @@ def is_made_up(run: Run) -> bool:
 
 def first_part(run: Run) -> Run:
     """As many of its passes as a page can hold."""
-    numbers, seen = 0, set[int]()
+    numbers, seen, has_ids = 0, set[int](), not is_made_up(run)
     for count, pass_ in enumerate(run.trace):
         new = {id(feed.history): len(feed.history) for feed in pass_.feeds if id(feed.history) not in seen}
         seen |= new.keys()
-        numbers += 0 if is_made_up(run) else sum(new.values())
+        numbers += sum(new.values()) if has_ids else 0
         numbers += 20 * (1 + len(pass_.feeds)) + 3 * sum(map(len, [*pass_.memory_map, *pass_.table_map]))
         if count and numbers > MAX_NUMBERS:
             return replace(run, trace=Trace(run.trace[:count]), seconds=pass_.started)
@@ -35,11 +36,11 @@ def first_part(run: Run) -> Run:
 
 def export(name: str, run: Run, part: Run) -> dict[str, Any]:
     """Of `part`, the first passes of the run."""
-    histories = {id(feed.history): feed.history for pass_ in part.trace for feed in pass_.feeds}
+    histories = histories_of(part.trace)
     numbers = {key: number for number, key in enumerate(histories)}
     ids = None if is_made_up(run) else [list(map(int, history)) for history in histories.values()]
     replies = [list(map(int, tokens)) for tokens in run.token_ids[:MAX_ROWS]]
-    used = {token for tokens in [*(ids or ()), *replies] for token in tokens} | {part.trace[0].pad_id}
+    used = {token for tokens in [*(ids or ()), *replies] for token in tokens}
     used |= {token for pass_ in part.trace for feed in pass_.feeds for token in feed.draft}
     labels = {int(token): text for token, text in run.labels.items() if int(token) in used}
     labels |= {int(token): "[image]" for tokens in histories.values() for token in tokens if type(token) is ImageToken}
@@ -99,7 +100,7 @@ def _pass(pass_: Pass, numbers: dict[int, int]) -> dict[str, Any]:
     started, ended = _times(pass_.started, pass_.seconds)
     facts = {"kind": "verify" if pass_.kind == "check" else pass_.kind, "started": started, "ended": ended}
     always = ("model", "layout", "pad_id", "cache_tokens", "cache_free")
-    if_set = ("window", "sinks", "encoded", "preempted", "memory_map", "table_map")
+    if_set = ("window", "sinks", "preempted", "memory_map", "table_map")
     facts |= {name: value for name in always + if_set if (value := getattr(pass_, name)) or name in always}
     return facts | {"feeds": [_feed(feed, numbers[id(feed.history)]) for feed in pass_.feeds]}
 

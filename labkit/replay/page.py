@@ -9,6 +9,7 @@ from typing import Any
 from labkit.errors import LabkitError, expect
 from labkit.foundation.files import write_atomically
 from labkit.foundation.results.run import Run
+from labkit.foundation.results.storage import as_path
 from labkit.plots.schedule import draw_timeline
 from labkit.replay.element import element, script
 from labkit.replay.export import export, first_part
@@ -54,10 +55,9 @@ class Replay:
 
     def save(self, path: str | Path) -> None:
         """Write one HTML file. It holds the prompts and the replies."""
-        if not isinstance(path, str | Path):
-            raise LabkitError(f"A replay needs the name of a file, such as 'run.html', not {path!r:.80}.")
+        path = as_path(path, "A replay", "run.html")
         page = PAGE.format(title=escape(" and ".join(self.parts)), body=self.html())
-        write_atomically(Path(path), page.encode(errors="replace"))
+        write_atomically(path, page.encode(errors="replace"))
 
     def _html(self, png: str) -> str:
         image = f'<img alt="What each row does over time" style="max-width:100%" src="data:image/png;base64,{png}">'

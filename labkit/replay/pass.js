@@ -79,7 +79,7 @@ function drawMask(feed, indices, isPacked) {
   // The keys, in the colours of their tokens.
   const keys = line(".line.keys", null, (column) => {
     const index = feed.indexAt(column);
-    const attributes = { "data-token": index === null ? null : feed.key(index), "data-column": column };
+    const attributes = { "data-token": index === null ? null : feed.key(index) };
     return make(
       `i.${index === null ? "pad" : feed.role(index)}`,
       attributes,
@@ -90,7 +90,7 @@ function drawMask(feed, indices, isPacked) {
     .filter((index) => index === null || index >= feed.start)
     .map((index) => {
       if (index === null) return make(".line.gap", null, "⋮");
-      const attributes = { "data-token": feed.key(index), "data-index": index };
+      const attributes = { "data-token": feed.key(index) };
       return line(".line.query", attributes, (column) => make(feed.sees(index, column) ? "i.sees" : "i"));
     });
   return make(".mask", null, make("b.name", null, rowName(feed.row)), keys, queries);

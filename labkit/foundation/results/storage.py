@@ -20,16 +20,16 @@ VERSION = 3
 MAX_BYTES = 1 << 30
 
 
-def as_path(given: object) -> Path:
+def as_path(given: object, what: str = "A saved run", example: str = "run.json") -> Path:
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
-        raise LabkitError(f"A saved run needs the name of a file, such as 'run.json', not {given!r:.80}.")
+        raise LabkitError(f"{what} needs the name of a file, such as {example!r}, not {given!r:.80}.")
     return Path(os.path.expanduser(given))
 
 
 def save(run: dict[str, Any], path: Path) -> None:
     """`run` holds the fields of a `Run`."""
     # Feeds share their row's list of tokens. Writing it once keeps the file linear in the run's length.
-    histories = _histories(run)
+    histories = histories_of(run["trace"])
     numbers = {key: number for number, key in enumerate(histories)}
     trace = [
         _plain(pass_) | {"feeds": [_plain(feed) | {"history": numbers[id(feed.history)]} for feed in pass_.feeds]}
@@ -123,13 +123,14 @@ def _flaws(run: dict[str, Any]) -> Iterator[str]:
         # A simulation has none, and an interrupt could leave version 1 one short.
         if logprobs and len(logprobs) != len(tokens) and run["finish_reasons"][row] != "interrupted":
             yield f"row {row} has {len(tokens)} tokens and {len(logprobs)} log-probabilities"
-    if not _fits(list(_histories(run).values()), [[int]]):
+    if not _fits(list(histories_of(run["trace"]).values()), [[int]]):
         yield "histories has the wrong type"
     yield from (f"pass {n} does not fit the rows" for n, pass_ in enumerate(run["trace"]) if not _is_sound(pass_, rows))
 
 
-def _histories(run: dict[str, Any]) -> dict[int, list[int]]:
-    return {id(feed.history): feed.history for pass_ in run["trace"] for feed in pass_.feeds}
+def histories_of(passes: list[Pass]) -> dict[int, list[int]]:
+    """Each row's list of tokens, once, by its identity."""
+    return {id(feed.history): feed.history for pass_ in passes for feed in pass_.feeds}
 
 
 def _fits(value: Any, shape: Any) -> bool:
